@@ -1,0 +1,8 @@
+"""The op catalogue. Each package here is a namespace of a graph: `math` is `sd.math`."""
+
+if __name__ != "samediff.ops":
+    raise ImportError("This folder is part of samediff. Import it as samediff.ops.")
+
+from samediff.ops.gradient.control import StopGradient
+
+__all__ = ["StopGradient"]

@@ -1,0 +1,9 @@
+"""`sd.array`: making, reshaping, joining and indexing arrays."""
+
+from samediff.ops.array.conversion import *
+from samediff.ops.array.creation import *
+from samediff.ops.array.indexing import *
+from samediff.ops.array.joining import *
+from samediff.ops.array.selection import *
+from samediff.ops.array.shapes import *
+from samediff.ops.array.sizes import *

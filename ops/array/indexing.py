@@ -1,0 +1,215 @@
+"""NumPy's indexing. An index out of range is an error, never clamped."""
+
+import functools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from samediff.errors import SameDiffError
+from samediff.graph import Dim, Operand, SDVariable, Shape, as_variable, known_dims, known_value
+from samediff.graph.effects import Fault
+from samediff.graph.operands import as_integers
+from samediff.graph.types import BOOL, HostArray, as_axis, as_int, broadcast, replace_dim
+from samediff.ops.array.creation import arange
+from samediff.ops.array.shapes import expand_dims, flatten
+from samediff.ops.array.sizes import as_size, size
+from samediff.ops.checks import check_known_indices, index_faults
+from samediff.ops.linear import Linear
+
+__all__ = ["index", "take", "take_along_axis"]
+
+INPUT = "input"
+GAP = "..."
+EVERYTHING = (None, None, None)
+
+
+class Index(Linear):
+    """`x[pattern]`, with one entry for each axis of `x` and for each new axis.
+
+    An entry is an integer, None, a (start, stop, step) tuple, or GAP for an ellipsis that stands
+    for no axis. INPUT, as an entry or as a slice's bound, is the next of the other inputs.
+    """
+
+    op_name = "index"
+    pattern: tuple[Any, ...]
+
+    def _filled(self, inputs: Iterable[Any]) -> tuple[Any, ...]:
+        take_next = functools.partial(next, iter(inputs))
+
+        def fill(entry: Any) -> Any:
+            if isinstance(entry, tuple):
+                return slice(*(take_next() if bound == INPUT else bound for bound in entry))
+            return take_next() if entry == INPUT else ... if entry == GAP else entry
+
+        return tuple(map(fill, self.pattern))
+
+    def _array_axes(self) -> Iterator[tuple[int, int]]:
+        """For each index array, the axis that it indexes and its place among the inputs."""
+        kept = (e for e in self._filled(self.args[1:]) if e is not None and e is not ...)
+        places = {arg: place for place, arg in enumerate(self.args) if place}
+        return ((axis, places[e]) for axis, e in enumerate(kept) if isinstance(e, SDVariable))
+
+    def lower(self, x: jax.Array, *inputs: Any) -> jax.Array:
+        bounds = self.static_inputs()
+        values = [v.item() if i in bounds else _wide(v) for i, v in enumerate(inputs, 1)]
+        if not x.size and any(self._array_axes()):  # JAX cannot gather from nothing
+            return jnp.zeros(
+                self.calculate_output_shape([a.shape for a in (x, *inputs)])[0], x.dtype
+            )
+        return x.at[self._filled(values)].get(mode="clip")
+
+    def fold(self, x: HostArray, *inputs: HostArray) -> HostArray | None:
+        if any(value.dtype == object for value in inputs):
+            return None
+        return np.asarray(x[self._filled(inputs)], x.dtype)
+
+    def faults(self, *arrays: Any) -> Iterable[Fault]:
+        for axis, place in self._array_axes():
+            yield from index_faults(self.args[place], arrays[place], arrays[0].shape[axis], True)
+
+    def static_inputs(self) -> Collection[int]:
+        slices = [e for e in self._filled(range(1, len(self.args))) if isinstance(e, slice)]
+        written = [entry for entry in self.pattern if isinstance(entry, tuple)]
+        return [
+            place
+            for filled, entry in zip(slices, written, strict=True)
+            for place, bound in zip((filled.start, filled.stop, filled.step), entry, strict=True)
+            if bound == INPUT
+        ]
+
+    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        remaining = iter(input_shapes[0])
+        dims: list[Dim] = []
+        picks: list[tuple[int, int, Shape]] = []  # position in the pattern, in the result, shape
+        for position, entry in enumerate(self._filled(self.args[1:])):
+            if entry is None or entry is ...:
+                dims += [1] * (entry is None)
+            elif isinstance(entry, slice):
+                dims.append(_slice_length(next(remaining), entry))
+            else:
+                indices = as_variable(entry, sd=self.sd) if isinstance(entry, int) else entry
+                check_known_indices(indices, next(remaining), wrap=True)
+                picks.append((position, len(dims), indices.shape))
+        if picks:  # NumPy's rule: in place if the indices are neighbours, else in front
+            at = picks[0][1] if picks[-1][0] - picks[0][0] == len(picks) - 1 else 0
+            dims[at:at] = broadcast(*(shape for _, _, shape in picks))
+        return [tuple(dims)]
+
+    def simplify(self) -> Sequence[SDVariable] | None:
+        return self.args if all(entry == EVERYTHING for entry in self.pattern) else None
+
+
+def _wide(indices: Any) -> Any:
+    """Indices in a type that can hold the size of any axis."""
+    return indices.astype("int32") if indices.dtype.itemsize < 4 else indices
+
+
+def _slice_length(dim: Dim, part: slice) -> Dim:
+    bounds = [part.start, part.stop, part.step]
+    for i, bound in enumerate(bounds):
+        if isinstance(bound, SDVariable):
+            if not isinstance(known := known_dims(bound)[0], int):
+                return None
+            bounds[i] = known
+    start, stop, step = bounds
+    if step == 0:
+        raise SameDiffError("a slice's step must not be 0")
+    if isinstance(dim, int):
+        return len(range(dim)[start:stop:step])
+    whole_forwards = start in (None, 0) and step in (None, 1)
+    return dim if stop is None and (whole_forwards or (start is None and step == -1)) else None
+
+
+def index(x: Operand, key: Any) -> SDVariable:
+    """`x[key]`, with NumPy's integers, slices, None, `...` and integer arrays."""
+    x = as_variable(x)
+    entries = [e for item in (key if isinstance(key, tuple) else (key,)) for e in _unmasked(item)]
+    missing = x.ndim - sum(entry is not None and entry is not ... for entry in entries)
+    gaps = [i for i, entry in enumerate(entries) if entry is ...]
+    if missing < 0 or len(gaps) > 1:
+        raise SameDiffError(f"{x} takes at most {x.ndim} indices and one ellipsis, not {key!r}.")
+    at = gaps[0] if gaps else len(entries)
+    entries[at : at + 1] = [slice(None)] * missing or [...] * (0 < at < len(entries) - 1)
+    inputs: list[SDVariable] = []
+
+    def bound(value: Any) -> Any:
+        if isinstance(value, SDVariable):
+            inputs.append(as_size(value))
+            return INPUT
+        return None if value is None else as_int(value, "A slice's bound")
+
+    def encode(entry: Any) -> Any:
+        if isinstance(entry, slice):
+            return tuple(map(bound, (entry.start, entry.stop, entry.step)))
+        if entry is None or entry is ... or isinstance(entry, int | np.integer):
+            return GAP if entry is ... else entry
+        inputs.append(as_integers(entry, "Indices"))
+        return INPUT
+
+    pattern = [encode(entry) for entry in entries]
+    return Index.of(x, *inputs, pattern=pattern)
+
+
+def _unmasked(entry: Any) -> list[Any]:
+    """A boolean mask as integer arrays, which needs its value."""
+    if not isinstance(entry, bool | list | np.ndarray | SDVariable):
+        return [entry]
+    if isinstance(entry, list) and not entry:
+        return [entry]
+    variable = as_variable(entry)
+    if variable.dtype != BOOL:
+        return [entry if isinstance(entry, bool) else variable]
+    mask = known_value(variable)
+    if mask is None or not mask.ndim:
+        raise SameDiffError(
+            f"Indexing by the mask {variable} would give a size that depends on the data. "
+            "Use sd.array.where(mask, x, 0) instead."
+        )
+    return list(np.nonzero(mask))
+
+
+class Take(Linear):
+    """Slices of the first input along one axis. With `wrap`, negative indices count from the end."""
+
+    op_name, onnx_name, tensorflow_name = "take", "Gather", "GatherV2"
+    axis: int = 0
+    wrap: bool = True
+
+    def lower(self, x: jax.Array, indices: jax.Array) -> jax.Array:
+        if not x.size:
+            return jnp.zeros(replace_dim(x.shape, self.axis, *indices.shape), x.dtype)
+        return x.at[(slice(None),) * self.axis + (_wide(indices),)].get(mode="clip")
+
+    def fold(self, x: HostArray, indices: HostArray) -> HostArray | None:
+        return None if indices.dtype == object else np.asarray(x.take(indices, self.axis), x.dtype)
+
+    def faults(self, x: jax.Array, indices: jax.Array) -> Iterable[Fault]:
+        return index_faults(self.args[1], indices, x.shape[self.axis], self.wrap)
+
+    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        check_known_indices(self.args[1], input_shapes[0][self.axis], self.wrap)
+        return [replace_dim(input_shapes[0], self.axis, *input_shapes[1])]
+
+
+def take(x: Operand, indices: Operand, axis: int | None = None) -> SDVariable:
+    """The slices of `x` at `indices` along `axis`; with no axis, elements of the flattened `x`."""
+    x = as_variable(x)
+    if axis is None:
+        x, axis = x if x.ndim == 1 else flatten(x), 0
+    return Take.of(x, as_integers(indices, "Indices"), axis=as_axis(axis, x.ndim))
+
+
+def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> SDVariable:
+    """One element of `x` for each of `indices`, which have the rank of `x` and pick along `axis`."""
+    x, indices = as_variable(x), as_integers(indices, "Indices")
+    if indices.ndim != x.ndim:
+        raise SameDiffError(f"The indices {indices} must have the rank of {x}.")
+    axis = as_axis(axis, x.ndim)
+
+    def grid(along: int) -> SDVariable:
+        return expand_dims(arange(size(x, along)), [a for a in range(x.ndim) if a != along])
+
+    return x[tuple(indices if a == axis else grid(a) for a in range(x.ndim))]

@@ -1,0 +1,183 @@
+"""Shapes as values, and the broadcasts that take them."""
+
+import functools
+import operator
+from collections.abc import Collection, Iterable, Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from samediff.errors import SameDiffError
+from samediff.graph import (
+    Dim,
+    DType,
+    DynamicCustomOp,
+    Gradients,
+    Operand,
+    SDVariable,
+    Shape,
+    VariableType,
+    as_variable,
+    cast,
+    known_dims,
+    literal,
+)
+from samediff.graph.operands import as_integers, graph_of
+from samediff.graph.registry import call
+from samediff.graph.traversal import sorted_variables
+from samediff.graph.types import (
+    INT64,
+    HostArray,
+    as_axes,
+    as_int,
+    is_concrete,
+    may_broadcast_to,
+    pad_rank,
+    surely_equal,
+)
+from samediff.ops.linear import KeepsDType
+
+__all__ = ["broadcast_to", "shape", "size"]
+
+Size: TypeAlias = Dim | SDVariable
+Sizes: TypeAlias = Size | Iterable[Size]
+
+
+class ShapeOf(DynamicCustomOp):
+    """The input's dims."""
+
+    op_name, onnx_name, tensorflow_name = "shape_of", "Shape", "Shape"
+    reads_only_shapes = True
+    precision = "follow"
+
+    def lower(self, x: jax.Array) -> jax.Array:
+        return jnp.array(x.shape, INT64)
+
+    def fold(self) -> HostArray:
+        return np.array(self.args[0].shape, object)
+
+    def calculate_output_data_types(self, input_types: Sequence[DType]) -> list[DType]:
+        return [INT64]
+
+    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        return [(len(input_shapes[0]),)]
+
+    def simplify(self) -> Sequence[SDVariable] | None:
+        return [shape(self.args[0])] if is_concrete(self.args[0].shape) else None
+
+
+def shape(x: Operand) -> SDVariable:
+    """The dims of `x`, as an int64 vector. Arithmetic on it may size other arrays."""
+    x = as_variable(x)
+    return literal(x.shape, INT64) if is_concrete(x.shape) else ShapeOf.of(x)
+
+
+def size(x: Operand, axis: int | Iterable[int] | None = None) -> SDVariable:
+    """How many elements `x` has, in all or along `axis`, as an int64 scalar."""
+    x = as_variable(x)
+    axes = as_axes(axis, x.ndim)
+    known = np.prod([dim for a in axes if isinstance(dim := x.shape[a], int)], dtype=INT64)
+    factors = [shape(x)[a] for a in axes if not isinstance(x.shape[a], int)]
+    if known != 1 or not factors:
+        factors.append(literal(known))
+    return functools.reduce(operator.mul, factors)
+
+
+def dims_of(x: SDVariable) -> list[Size]:
+    """The dims of `x` for use in a new shape: numbers where known, and scalar variables elsewhere."""
+    return [dim if isinstance(dim, int) else size(x, axis) for axis, dim in enumerate(x.shape)]
+
+
+def as_size(dim: Size, near: SDVariable | None = None) -> SDVariable:
+    """A size as an int64 scalar. A name is looked up in `near`, then among the placeholders."""
+    if isinstance(dim, SDVariable):
+        if dim.shape not in ((), (1,)):
+            raise SameDiffError(f"A size must be a scalar, but got {dim}.")
+        return cast(as_integers(dim[0] if dim.shape else dim, "Sizes"), INT64)
+    if dim is None:
+        raise SameDiffError("A new shape cannot hold None. Use sd.array.shape(x)[axis], or -1.")
+    if not isinstance(dim, str):
+        return literal(as_int(dim, "A size"), INT64)
+    sources = [near] if near is not None and dim in near.shape else []
+    if not sources:
+        sources = sorted_variables([] if near is None else [near])
+        sources += graph_of().variables(VariableType.PLACEHOLDER)
+    for source in sources:
+        if dim in source.shape:
+            return size(source, source.shape.index(dim))
+    raise SameDiffError(f"No placeholder has a dim named {dim!r}.")
+
+
+def as_sizes(dims: Sizes, near: SDVariable | None = None) -> SDVariable:
+    """A shape, written with numbers, names or variables, as an int64 vector."""
+    if isinstance(dims, SDVariable) and dims.ndim == 1:
+        return cast(as_integers(dims, "Sizes"), INT64)
+    is_one = isinstance(dims, str | SDVariable) or not isinstance(dims, Iterable)
+    entries: list[Size] = [dims] if is_one else list(dims)  # type: ignore[arg-type, list-item]
+    if not any(entry is None or isinstance(entry, str | SDVariable) for entry in entries):
+        return literal([as_int(entry, "A size") for entry in entries], INT64)
+    return call("concatenate", *(as_size(entry, near)[None] for entry in entries), axis=0)
+
+
+def declared_shape(sizes: SDVariable) -> Shape:
+    """What is known of a shape given as a value."""
+    dims = known_dims(sizes)
+    if any(isinstance(dim, int) and dim < 0 for dim in dims):
+        raise SameDiffError(f"shape {dims} has a negative dim")
+    return dims
+
+
+class Resizing(KeepsDType):
+    """Gives its first input the shape that is its second."""
+
+    def static_inputs(self) -> Collection[int]:
+        return (1,)
+
+    def simplify(self) -> Sequence[SDVariable] | None:
+        return self.args[:1] if surely_equal(self.args[0].shape, self.outputs[0].shape) else None
+
+
+class BroadcastTo(Resizing):
+    """Repeats the input along new axes and axes of size 1."""
+
+    op_name, onnx_name, tensorflow_name = "broadcast_to", "Expand", "BroadcastTo"
+
+    def lower(self, x: jax.Array, sizes: HostArray) -> jax.Array:
+        return jnp.broadcast_to(x, sizes.tolist())
+
+    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        target = declared_shape(self.args[1])
+        if not may_broadcast_to(input_shapes[0], target):
+            raise SameDiffError(f"shape {input_shapes[0]} does not broadcast to {target}")
+        return [target]
+
+    def do_diff(self, gradients: Sequence[SDVariable]) -> Gradients:
+        return [gradients[0], None]
+
+
+def broadcast_to(x: Operand, shape: Sizes) -> SDVariable:
+    """`x` stretched to `shape`."""
+    x = as_variable(x)
+    return BroadcastTo.of(x, as_sizes(shape, x))
+
+
+class SumTo(Resizing):
+    """Undoes a broadcast. It picks its axes late, as an unknown dim may turn out to be 1."""
+
+    op_name = "sum_to"
+
+    def lower(self, x: jax.Array, sizes: HostArray) -> jax.Array:
+        target = tuple(sizes.tolist())
+        axes = [axis for axis, dim in enumerate(pad_rank(target, x.ndim)) if dim != x.shape[axis]]
+        return jnp.sum(x, axes).astype(x.dtype).reshape(target)
+
+    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        target = declared_shape(self.args[1])
+        if not may_broadcast_to(target, input_shapes[0]):
+            raise SameDiffError(f"shape {input_shapes[0]} is no broadcast of {target}")
+        return [target]
+
+    def do_diff(self, gradients: Sequence[SDVariable]) -> Gradients:
+        return [BroadcastTo.of(gradients[0], shape(self.args[0])), None]

@@ -1,0 +1,3 @@
+"""`sd.bitwise`: operations on the bits of integers and booleans."""
+
+from samediff.ops.bitwise.logic import *

@@ -1,0 +1,75 @@
+"""Convolution."""
+
+from collections.abc import Sequence
+
+import jax
+
+from samediff.errors import SameDiffError
+from samediff.graph import Operand, SDVariable, Shape, promote
+from samediff.graph.types import as_int
+from samediff.ops.cnn.windows import Padding, PerAxis, Windowed, spatial_rank, window_attributes
+from samediff.ops.nn.dense import add_bias
+
+__all__ = ["conv"]
+
+
+class Conv(Windowed):
+    """Correlates the input with a kernel [K, C/groups, *window], which is laid out as it is."""
+
+    op_name, onnx_name = "conv", "Conv"
+    promotion = "float"
+    precision = "low"
+    groups: int = 1
+
+    def lower(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        placements = self.placements(x.shape, self.spatial(kernel.shape))
+        axes = "DHW"[5 - x.ndim :]
+        data, weights = ("".join(self.arrange(*letters, axes)) for letters in ("NC", "OI"))
+        return jax.lax.conv_general_dilated(
+            x,
+            kernel,
+            self.stride,
+            [(each.before, each.after + max(each.overhang, 0)) for each in placements],
+            rhs_dilation=self.dilation,
+            dimension_numbers=(data, weights, data),
+            feature_group_count=self.groups,
+        )
+
+    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        x, kernel = input_shapes
+        if len(kernel) != len(x):
+            raise SameDiffError("the kernel must be [K, C/groups, *window], with the input's rank")
+        maps, channels, per_group = kernel[0], self.channels(x), self.channels(kernel)
+        if isinstance(maps, int) and maps % self.groups:
+            raise SameDiffError(f"{self.groups} groups do not divide the {maps} output maps")
+        if (
+            isinstance(channels, int)
+            and isinstance(per_group, int)
+            and channels != per_group * self.groups
+        ):
+            raise SameDiffError(
+                f"the kernel takes {per_group * self.groups} channels ({self.groups} groups of "
+                f"{per_group}), but the input has {channels}. Inputs are channels first"
+            )
+        return [self.arrange(x[0], maps, self.output_dims(x, self.spatial(kernel)))]
+
+
+def conv(
+    x: Operand,
+    kernel: Operand,
+    bias: Operand | None = None,
+    stride: PerAxis = 1,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding: Padding = 0,
+    padding_mode: str = "explicit_round_down",
+) -> SDVariable:
+    """Correlation of [N, C, *spatial] with a kernel [K, C/groups, *window], in 1 to 3 dims.
+
+    `padding` is one number, or a number or (pre, post) pair per spatial dim. `padding_mode` is
+    "explicit_round_down", "explicit_round_up", "same_upper", "same_lower", "caffe_round_down" or
+    "caffe_round_up"; a `same_*` mode overrides `padding`.
+    """
+    x, kernel = promote(x, kernel, to_float=True)
+    geometry = window_attributes(spatial_rank(x.shape), stride, dilation, padding, padding_mode)
+    return add_bias(Conv.of(x, kernel, groups=as_int(groups, "groups", 1), **geometry), bias, 1)

@@ -1,0 +1,125 @@
+"""The geometry of a window that slides over the spatial axes, in all six padding modes."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from samediff.errors import SameDiffError, choice
+from samediff.graph import Dim, Shape
+from samediff.graph.types import as_int, concrete
+from samediff.ops.linear import KeepsDType
+
+PerAxis: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = int | Sequence[int | Sequence[int]]
+
+PADDING_MODES = (
+    "explicit_round_down", "explicit_round_up", "same_upper", "same_lower", "caffe_round_down", "caffe_round_up",
+)  # fmt: skip
+
+
+class Placement(NamedTuple):
+    """How the windows lie along one axis."""
+
+    windows: int
+    before: int
+    after: int
+    overhang: int  # how far the last window reaches past the padding
+
+
+class Windowed(KeepsDType):
+    """An op over windows of [N, C, *spatial], or with `channels_last` of [N, *spatial, C]."""
+
+    drops_padding_windows: ClassVar[bool] = False
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    padding_mode: str = "explicit_round_down"
+    channels_last: bool = False
+
+    def spatial(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+        """The entries of a shape that the window slides over."""
+        return tuple(shape[1:-1] if self.channels_last else shape[2:])
+
+    def channels(self, shape: Shape) -> Dim:
+        """The channel dim of a shape."""
+        return shape[-1 if self.channels_last else 1]
+
+    def arrange(self, batch: Any, channels: Any, spatial: Sequence[Any]) -> tuple[Any, ...]:
+        """One entry per axis, in this op's layout."""
+        return (batch, *spatial, channels) if self.channels_last else (batch, channels, *spatial)
+
+    def place(self, axis: int, size: int, window: int) -> Placement:
+        """The windows along one spatial axis."""
+        stride, mode = self.stride[axis], self.padding_mode
+        extent = 1 + self.dilation[axis] * (window - 1)
+        if mode.startswith("same"):
+            count = -(-size // stride)
+            total = max(0, (count - 1) * stride + extent - size)
+            before = total // 2 if mode == "same_upper" else total - total // 2
+            return Placement(count, before, total - before, 0)
+        before, after = self.padding[axis]
+        after = before if mode.startswith("caffe") else after
+        slack = size + before + after - extent
+        count = 1 + (-(-slack // stride) if mode.endswith("up") else slack // stride)
+        if mode.startswith("caffe") and self.drops_padding_windows:
+            count -= (count - 1) * stride >= size + before
+        if count < 1:
+            raise SameDiffError(
+                f"a window that spans {extent} does not fit in spatial axis {axis}, of size {size} "
+                f"with padding {before} and {after}. Pad more, or use a same_* padding_mode"
+            )
+        return Placement(count, before, after, (count - 1) * stride - slack)
+
+    def placements(self, shape: Sequence[int], window: Sequence[int]) -> list[Placement]:
+        """The windows along each spatial axis of an input."""
+        pairs = enumerate(zip(self.spatial(shape), window, strict=True))
+        return [self.place(axis, size, width) for axis, (size, width) in pairs]
+
+    def output_dims(self, shape: Shape, window: Shape) -> list[Dim]:
+        """The spatial dims of the output."""
+        dims: list[Dim] = []
+        for axis, (size, width) in enumerate(
+            zip(self.spatial(shape), concrete(window, "The window"), strict=True)
+        ):
+            if isinstance(size, int):
+                dims.append(self.place(axis, size, width).windows)
+            else:
+                large = 10**9
+                keeps_size = self.place(axis, large, width).windows == large
+                dims.append(size if keeps_size else None)
+        return dims
+
+
+def per_axis(value: PerAxis, rank: int, what: str) -> tuple[int, ...]:
+    """One positive integer per spatial axis, from one for all or one each."""
+    values = value if isinstance(value, Sequence) else [value] * rank
+    if len(values) != rank:
+        raise SameDiffError(f"The {what} must be one number or {rank}, but is {value}.")
+    return tuple(as_int(each, f"The {what}", 1) for each in values)
+
+
+def spatial_rank(shape: Shape) -> int:
+    """How many spatial axes an input has."""
+    if not 3 <= len(shape) <= 5:
+        raise SameDiffError(f"Expected [batch, channels] and 1 to 3 spatial dims, but got {shape}.")
+    return len(shape) - 2
+
+
+def window_attributes(
+    rank: int, stride: PerAxis, dilation: PerAxis, padding: Padding, mode: str
+) -> dict[str, Any]:
+    """The attributes of a `Windowed` op, from what the user wrote."""
+    entries = padding if isinstance(padding, Sequence) else [padding] * rank
+    if rank == 1 and len(entries) == 2 and not isinstance(entries[0], Sequence):
+        entries = [entries]  # type: ignore[list-item]
+    pairs = [entry if isinstance(entry, Sequence) else (entry, entry) for entry in entries]
+    if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
+        raise SameDiffError(
+            f"The padding must be one number, or a number or (pre, post) pair for each of {rank} "
+            f"spatial dims, but is {padding}."
+        )
+    return {
+        "stride": per_axis(stride, rank, "stride"),
+        "dilation": per_axis(dilation, rank, "dilation"),
+        "padding": [[as_int(each, "Padding", 0) for each in pair] for pair in pairs],
+        "padding_mode": choice("padding_mode", mode, PADDING_MODES),
+    }

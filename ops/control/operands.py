@@ -1,0 +1,73 @@
+"""Keeps an op's operands and its bodies' parameters in step while they are merged or pruned."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import TypeAlias
+
+from samediff.errors import SameDiffError
+from samediff.graph import SDVariable, Subgraph
+from samediff.graph.rewrite import Variables
+from samediff.graph.subgraph import parameter
+from samediff.graph.traversal import sorted_variables
+from samediff.graph.types import may_equal
+
+Binding: TypeAlias = tuple[SDVariable, SDVariable]  # an operand and its parameter
+
+
+def bindings(operands: Variables, body: Subgraph) -> list[Binding]:
+    """Each operand with its parameter."""
+    return list(zip(operands, body.inputs, strict=True))
+
+
+def operands_of(pairs: Iterable[Binding]) -> list[SDVariable]:
+    """The outer halves."""
+    return [operand for operand, _ in pairs]
+
+
+def parameters_of(pairs: Iterable[Binding]) -> tuple[SDVariable, ...]:
+    """The inner halves."""
+    return tuple(inner for _, inner in pairs)
+
+
+def unite(mine: Sequence[Binding], theirs: Sequence[Binding]) -> tuple[list[Binding], Variables]:
+    """`mine` and the operands that only `theirs` has; and the parameter for each of `theirs`."""
+    united, found = list(mine), dict(mine)
+    stand_ins = []
+    for i, (operand, inner) in enumerate(theirs):
+        if operand not in found:
+            found[operand] = parameter(inner)
+            united.append((operand, found[operand]))
+        # An operand may be passed twice, and then each keeps its own parameter.
+        stand_ins.append(mine[i][1] if i < len(mine) and mine[i][0] is operand else found[operand])
+    return united, stand_ins
+
+
+def needed_parameters(
+    body: Subgraph, carries: int, roots: Variables, kept: Collection[int]
+) -> list[int]:
+    """The parameters that `roots` and the `kept` carries need, over any number of iterations."""
+    needed = set(kept)
+    while True:
+        used = set(sorted_variables([*roots, *(body.outputs[i] for i in needed if i < carries)]))
+        reached = needed | {i for i, inner in enumerate(body.inputs) if inner in used}
+        if reached == needed:
+            return sorted(needed)
+        needed = reached
+
+
+def spread(
+    count: int, indices: Iterable[int], values: Iterable[SDVariable]
+) -> list[SDVariable | None]:
+    """A list with `values` at `indices`, and None elsewhere."""
+    found = dict(zip(indices, values, strict=True))
+    return [found.get(i) for i in range(count)]
+
+
+def check_carry(initial: SDVariable, following: SDVariable) -> None:
+    """Raises unless a carry keeps its type."""
+    if initial.dtype != following.dtype or not may_equal(initial.shape, following.shape):
+        raise SameDiffError(
+            f"A loop's carry must keep its shape and dtype, but {initial.name!r} starts as "
+            f"{initial.dtype} {initial.shape} and its next value is {following.dtype} "
+            f"{following.shape}. Broadcast or cast the initial value; to collect values, stack "
+            "them as an output"
+        )

@@ -1,0 +1,109 @@
+"""Ops that work element by element, and two factories that define the simple ones in a line."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol
+
+import jax
+import numpy as np
+
+from samediff.graph import DType, DynamicCustomOp, Gradients, Operand, SDVariable, Shape
+from samediff.graph.known import run_now
+from samediff.graph.types import BOOL, HostArray, broadcast
+
+
+class Elementwise(DynamicCustomOp):
+    """Broadcasts its inputs. The output has the dtype of the last, unless it is a predicate."""
+
+    promotion = "same"
+    precision = "follow"
+    is_predicate: ClassVar[bool] = False
+
+    def calculate_output_data_types(self, input_types: Sequence[DType]) -> list[DType]:
+        return [BOOL if self.is_predicate else input_types[-1]]
+
+    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        return [broadcast(*input_shapes)]
+
+    def fold(self, *values: HostArray) -> HostArray | None:
+        if all(value.dtype != object for value in values):
+            return None
+        is_open = np.vectorize(lambda entry: entry is None or isinstance(entry, str), [bool])
+        unknown = [is_open(value) for value in values]
+        triples = zip(unknown, values, self.args, strict=True)
+        (result,) = run_now(self, [np.where(u, 1, v).astype(x.dtype) for u, v, x in triples])
+        return np.where(functools.reduce(np.logical_or, unknown), None, result.astype(object))
+
+
+class UnaryFunction(Protocol):
+    """An op of one input."""
+
+    def __call__(self, x: Operand, /) -> SDVariable: ...
+
+
+class BinaryFunction(Protocol):
+    """An op of two inputs, which broadcast."""
+
+    def __call__(self, a: Operand, b: Operand, /) -> SDVariable: ...
+
+
+V = SDVariable
+
+
+def unary(
+    name: str,
+    doc: str,
+    lower: Callable[[jax.Array], jax.Array],
+    gradient: Callable[[V, V, V], V] | None,
+    **fields: Any,
+) -> UnaryFunction:
+    """Defines an op, for floats unless `fields` say otherwise, and gives its function.
+
+    `gradient(g, x, y)` is the input's gradient from the output's; None means there is none.
+    """
+
+    def do_diff(self: DynamicCustomOp, gradients: Sequence[V]) -> Gradients:
+        return [gradient and gradient(gradients[0], self.args[0], self.outputs[0])]
+
+    fields = {"promotion": "float", "lower": lambda self, x: lower(x), "do_diff": do_diff} | fields
+    op_class = _define(name, doc, fields)
+
+    def function(x: Operand, /) -> V:
+        return op_class.of(x)
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return function
+
+
+def binary(
+    name: str,
+    doc: str,
+    lower: Callable[[jax.Array, jax.Array], jax.Array],
+    gradient: Callable[[V, V, V, V], Gradients] | None,
+    **fields: Any,
+) -> BinaryFunction:
+    """As `unary`, for any dtype; `gradient(g, a, b, y)` gives the gradients of both inputs."""
+
+    def do_diff(self: DynamicCustomOp, gradients: Sequence[V]) -> Gradients:
+        a, b = self.args
+        return gradient(gradients[0], a, b, self.outputs[0]) if gradient else [None, None]
+
+    fields = {"lower": lambda self, a, b: lower(a, b), "do_diff": do_diff} | fields
+    op_class = _define(name, doc, fields)
+
+    def function(a: Operand, b: Operand, /) -> V:
+        return op_class.of(a, b)
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return function
+
+
+def known_as(onnx: str | None, tensorflow: str | None = "") -> dict[str, Any]:
+    """The fields for an op's names elsewhere; TensorFlow's is ONNX's unless it is given."""
+    return {"onnx_name": onnx, "tensorflow_name": onnx if tensorflow == "" else tensorflow}
+
+
+def _define(name: str, doc: str, fields: dict[str, Any]) -> type[Elementwise]:
+    class_name = name.title().replace("_", "")
+    fields = {"op_name": name, "__doc__": doc, "__module__": __name__} | fields
+    return type(class_name, (Elementwise,), fields)

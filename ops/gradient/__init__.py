@@ -1,0 +1,4 @@
+"""`sd.gradient`: controlling gradients, and derivatives beyond `sd.grad`."""
+
+from samediff.ops.gradient.control import *
+from samediff.ops.gradient.derivatives import *

@@ -1,0 +1,1 @@
+"""`sd.image`: resizing, cropping and colour."""

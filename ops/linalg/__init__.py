@@ -1,0 +1,3 @@
+"""`sd.linalg`: products and linear algebra."""
+
+from samediff.ops.linalg.products import *

@@ -1,0 +1,97 @@
+"""Products of two arrays. Each is a contraction, and so are its gradients."""
+
+import string
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from samediff.errors import SameDiffError
+from samediff.graph import Dim, Gradients, Operand, SDVariable, Shape
+from samediff.graph.types import broadcast, may_equal
+from samediff.ops.linear import KeepsDType
+
+__all__ = ["matmul"]
+
+LETTERS = string.ascii_letters
+
+
+class Subscripts(NamedTuple):
+    """One letter per axis, as in einsum. Each letter is in at least two of the three."""
+
+    a: str
+    b: str
+    out: str
+
+
+class Product(KeepsDType):
+    """Multiplies two arrays, and sums over the axes that the output lacks."""
+
+    promotion = "same"
+    precision = "low"
+
+    @property
+    def subscripts(self) -> Subscripts:
+        """Which axes of the inputs and the output correspond."""
+        raise NotImplementedError
+
+    def lower(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.einsum(
+            "{},{}->{}".format(*self.subscripts), a, b, preferred_element_type=a.dtype
+        )
+
+    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        letters, (a, b) = self.subscripts, input_shapes
+        dims: dict[str, Dim] = dict(zip(letters.a, a, strict=True))
+        for letter, dim in zip(letters.b, b, strict=True):
+            other = dims.setdefault(letter, dim)
+            stretches = letter in letters.out and 1 in (dim, other)
+            if not stretches and not may_equal((dim,), (other,)):
+                raise SameDiffError(f"shapes {a} and {b} do not fit: size {other} meets size {dim}")
+            (dims[letter],) = broadcast((dim,), (other,))
+        return [tuple(dims[letter] for letter in letters.out)]
+
+    def do_diff(self, gradients: Sequence[SDVariable]) -> Gradients:
+        (a, b), (g,), s = self.args, gradients, self.subscripts
+        return [
+            contract(g, b, Subscripts(s.out, s.b, s.a)),
+            contract(a, g, Subscripts(s.a, s.out, s.b)),
+        ]
+
+
+class Contract(Product):
+    """The product that `equation` describes."""
+
+    op_name, onnx_name, tensorflow_name = "contract", "Einsum", "Einsum"
+    equation: str
+
+    @property
+    def subscripts(self) -> Subscripts:
+        return Subscripts(*self.equation.replace("->", ",").split(","))
+
+
+def contract(a: SDVariable, b: SDVariable, subscripts: Subscripts) -> SDVariable:
+    """The product of `a` and `b` over the letters that the output lacks."""
+    return Contract.of(a, b, equation="{},{}->{}".format(*subscripts))
+
+
+class MatMul(Product):
+    """The matrix product, as NumPy's."""
+
+    op_name, onnx_name, tensorflow_name = "matmul", "MatMul", "BatchMatMulV2"
+
+    @property
+    def subscripts(self) -> Subscripts:
+        a, b = (arg.ndim for arg in self.args)
+        if not a or not b:
+            raise SameDiffError("a scalar has no matrix product; use *")
+        batch = LETTERS[: max(a, b, 2) - 2]
+        rows, columns = "X" * (a > 1), "Z" * (b > 1)
+        left, right = (batch[len(batch) - max(rank - 2, 0) :] for rank in (a, b))
+        return Subscripts(f"{left}{rows}Y", f"{right}Y{columns}", batch + rows + columns)
+
+
+def matmul(a: Operand, b: Operand) -> SDVariable:
+    """`a @ b`: [..., m, k] and [..., k, n] to [..., m, n]. Vectors and batches follow NumPy."""
+    return MatMul.of(a, b)

@@ -1,0 +1,4 @@
+"""`sd.loss`: losses. Each takes the prediction first, then the target."""
+
+from samediff.ops.loss.classification import *
+from samediff.ops.loss.regression import *

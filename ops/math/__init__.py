@@ -1,0 +1,6 @@
+"""`sd.math`: elementwise functions, comparisons and reductions."""
+
+from samediff.ops.math.arithmetic import *
+from samediff.ops.math.comparison import *
+from samediff.ops.math.reductions import *
+from samediff.ops.math.unary import *

@@ -1,0 +1,33 @@
+"""A graph with the catalogue attached."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from samediff.graph import DTypeLike
+from samediff.graph.graph import Graph, Namespace
+
+_NAMES = "array bitwise cnn gradient image linalg loss math nn random rnn"
+NAMESPACES = {name: importlib.import_module(f"samediff.ops.{name}") for name in _NAMES.split()}
+
+
+class OpGraph(Graph):
+    """All that nodes need of their graph. An engine's private graph is no more than this."""
+
+    if TYPE_CHECKING:  # at run time each is a Namespace: the module's functions, bound to the graph
+        from samediff.ops import (
+            array,
+            bitwise,
+            cnn,
+            gradient,
+            image,
+            linalg,
+            loss,
+            math,
+            nn,
+            random,
+            rnn,
+        )
+
+    def __init__(self, seed: int = 0, dtype: DTypeLike = "float32") -> None:
+        super().__init__(seed, dtype)
+        vars(self).update({name: Namespace(self, module) for name, module in NAMESPACES.items()})

@@ -1,0 +1,83 @@
+"""Scaled dot-product attention."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from samediff.errors import SameDiffError
+from samediff.graph import Operand, SDVariable, Shape, as_variable, cast, promote
+from samediff.graph.types import BOOL, as_int, at_least_float32, may_broadcast_to, unify
+from samediff.ops.array import expand_dims
+from samediff.ops.linear import KeepsDType
+
+__all__ = ["dot_product_attention"]
+
+
+class Attention(KeepsDType):
+    """softmax(scale q kᵀ + mask) v, per head. The optional mask is added, or says what is kept."""
+
+    op_name = "attention"
+    precision = "low"
+    scale: float
+    causal: bool = False
+
+    def lower(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None = None
+    ) -> jax.Array:
+        (batch, length, heads, _), groups = q.shape, k.shape[2]
+        wide = at_least_float32(q.dtype)
+        grouped = q.reshape(batch, length, groups, heads // groups, q.shape[3])
+        scores = jnp.einsum("btgrd,bsgd->bgrts", grouped, k, preferred_element_type=wide)
+        scores = scores.reshape(batch, heads, length, k.shape[1]) * self.scale
+        if mask is not None:
+            scores = (
+                jnp.where(mask, scores, -jnp.inf)
+                if mask.dtype == BOOL
+                else scores + mask.astype(wide)
+            )
+        if self.causal:
+            scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -jnp.inf)
+        peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(wide).min))
+        powers = jnp.exp(scores - peak)
+        total = powers.sum(-1, keepdims=True)
+        weights = (powers / jnp.where(total == 0, 1, total)).astype(v.dtype)
+        weights = weights.reshape(batch, groups, heads // groups, length, k.shape[1])
+        return jnp.einsum("bgrts,bsgd->btgrd", weights, v).reshape(batch, length, heads, v.shape[3])
+
+    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        q, k, v, *mask = input_shapes
+        if not len(q) == len(k) == len(v) == 4:
+            raise SameDiffError("query, key and value must be [batch, length, heads, size]")
+        (batch,), (keys, groups) = unify(q[:1], k[:1], v[:1]), unify(k[1:3], v[1:3])
+        unify(q[3:], k[3:])
+        if isinstance(q[2], int) and isinstance(groups, int) and (not groups or q[2] % groups):
+            raise SameDiffError(f"{groups} key heads do not divide the {q[2]} query heads")
+        if mask and not may_broadcast_to(mask[0], (batch, q[2], q[1], keys)):
+            raise SameDiffError(f"the mask must broadcast to {(batch, q[2], q[1], keys)}")
+        return [(batch, q[1], q[2], v[3])]
+
+
+def dot_product_attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    mask: Operand | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> SDVariable:
+    """Attention of query [B, T, H, D] over key [B, S, G, D] and value [B, S, G, E], as [B, T, H, E].
+
+    G divides H; fewer key heads than query heads is grouped-query attention. `mask` broadcasts to
+    [B, H, T, S]: floats are added to the scores, and booleans say which keys count. With `causal`,
+    query t sees keys 0 to t. A query that sees no key gives zeros. `scale` defaults to 1/sqrt(D).
+    """
+    inputs = promote(query, key, value, to_float=True)
+    if mask is not None:
+        given = as_variable(mask)
+        given = given if given.dtype.kind in "fV" else cast(given, BOOL)
+        inputs.append(expand_dims(given, range(4 - given.ndim)))
+    if scale is None:
+        scale = 1 / math.sqrt(as_int(inputs[0].shape[-1], "With no scale given, the head size", 1))
+    return Attention.of(*inputs, scale=float(scale), causal=bool(causal))

@@ -1,0 +1,3 @@
+"""`sd.random`: draws that are new in each evaluation, training step and loop iteration."""
+
+from samediff.ops.random.distributions import *

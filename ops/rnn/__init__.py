@@ -1,0 +1,1 @@
+"""`sd.rnn`: recurrent cells and layers."""

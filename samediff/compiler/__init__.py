@@ -1,0 +1,5 @@
+"""From nodes to executables: specialise, rewrite, lower, compile, run."""
+
+from samediff.compiler.options import CompilerOptions
+
+__all__ = ["CompilerOptions"]

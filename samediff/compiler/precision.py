@@ -1,0 +1,82 @@
+"""Runs a float32 program in 16 bits where that is safe.
+
+Products and convolutions round their inputs, and most other ops follow their inputs. A value is
+"wide" if it may not fit: the result of a sum, a power or an exponential, or something made from a
+constant that 16 bits cannot hold. It stays in float32, with all that is computed from it, up to
+the next product, norm or softmax.
+"""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+import numpy as np
+
+from samediff.graph import DType, DynamicCustomOp, Literal, SDVariable, VariableType, cast
+from samediff.graph.context import deriving
+from samediff.graph.rewrite import Variables, map_bodies, translate, with_args
+from samediff.graph.traversal import leaves
+from samediff.graph.types import FLOAT32
+from samediff.ops.array.conversion import Cast
+from samediff.ops.nn.normalization import Normalize
+from samediff.ops.nn.softmaxes import Softmax
+
+
+def to_precision(
+    outputs: Variables, low: DType, pinned: Mapping[str, DType] | None = None
+) -> Variables:
+    """`outputs`, in their own dtypes, computed in `low`. `pinned` fixes nodes' dtypes by name."""
+    pinned = pinned or {}
+    wide = {
+        leaf
+        for leaf in leaves(outputs)
+        if leaf.kind is VariableType.CONSTANT and not _fits(leaf._stored(), low)
+    }
+
+    def convert(old: DynamicCustomOp, args: Variables) -> Variables:
+        if isinstance(old, Literal):
+            wide.update(() if _fits(old.value, low) else old.outputs)
+            return old.outputs
+        convertible = [new for new, was in zip(args, old.args, strict=True) if was.dtype == FLOAT32]
+        has_wide = not wide.isdisjoint(args)
+        dtype: DType | None
+        if old.name in pinned and old.precision != "declared":
+            dtype = pinned[old.name]
+        elif old.precision == "low":
+            dtype = low
+        elif old.precision != "follow" or has_wide:
+            dtype = FLOAT32
+        elif old.promotion and any(arg.dtype != FLOAT32 for arg in convertible):
+            dtype = low
+        else:
+            dtype = None
+        if dtype is not None:
+            args = [
+                cast(new, dtype) if was.dtype == FLOAT32 else new
+                for new, was in zip(args, old.args, strict=True)
+            ]
+        op = map_bodies(with_args(old, args), lambda inner: to_precision(inner, low, pinned))
+        is_bounded = old.precision == "low" or isinstance(old, Normalize | Softmax | Cast)
+        if (
+            old.precision == "full"
+            or pinned.get(old.name) == FLOAT32
+            or (has_wide and not is_bounded)
+        ):
+            wide.update(output for output in op.outputs if output.dtype == FLOAT32)
+        return op.outputs
+
+    new = translate(outputs, convert)
+    return [_as_declared(new[output], output) for output in outputs]
+
+
+def _as_declared(new: SDVariable, old: SDVariable) -> SDVariable:
+    with deriving(old.sd, old.name, old.location):
+        return cast(new, old.dtype)
+
+
+def _fits(values: object, dtype: DType) -> bool:
+    """Whether a constant's scale is within the range of `dtype`."""
+    array = np.asarray(values)
+    if array.dtype != FLOAT32:
+        return True
+    largest, limits = np.abs(array[np.isfinite(array)]).max(initial=0), jnp.finfo(dtype)
+    return bool(largest == 0 or float(limits.tiny) <= largest <= float(limits.max) / 2)

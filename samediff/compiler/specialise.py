@@ -1,0 +1,120 @@
+"""Fixes what a program leaves open: training or inference, the shapes, and the fed sizes."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from samediff.errors import SameDiffError
+from samediff.graph import DynamicCustomOp, SDVariable, VariableType, literal
+from samediff.graph.body import merge_siblings_everywhere
+from samediff.graph.context import deriving
+from samediff.graph.feeds import check_shapes
+from samediff.graph.rewrite import Variables, rewrite, rewrite_everywhere, same_variables
+from samediff.graph.traversal import leaves, shape_deciders
+from samediff.graph.types import Shape
+from samediff.ops.training_mode import IsTraining
+
+# A constant up to this size is written into the program; a larger one is passed as an argument.
+LARGEST_INLINE_CONSTANT = 256
+
+
+def simplify(outputs: Variables) -> Variables:
+    """Applies the ops' own simplifications until none is left."""
+    while not same_variables(
+        outputs, simpler := rewrite_everywhere(outputs, lambda op: op.simplify())
+    ):
+        outputs = simpler
+    return outputs
+
+
+@dataclass(frozen=True)
+class Program:
+    """Outputs on leaves of their own; `sources` maps each leaf to the graph's that it stands for."""
+
+    outputs: Variables
+    sources: dict[SDVariable, SDVariable]
+
+    @classmethod
+    def of(cls, outputs: Variables, training: bool) -> Self:
+        """The computation of `outputs` in one mode, for any shapes."""
+        sources, stand_ins = {}, {}
+        for leaf in leaves(outputs):
+            if leaf._inner:
+                raise SameDiffError(
+                    f"A value from inside the loop at {leaf.location} is used outside it. Bring it out "
+                    "with loop.add_loop_output, or by returning it from the loop's body."
+                )
+            if (
+                leaf.kind is VariableType.CONSTANT
+                and leaf._stored().size <= LARGEST_INLINE_CONSTANT
+            ):
+                with deriving(leaf.sd, leaf.name, leaf.location):
+                    stand_ins[leaf] = literal(leaf._stored())
+            else:
+                stand_ins[leaf] = stand_in(leaf, leaf.shape)
+                sources[stand_ins[leaf]] = leaf
+
+        def set_mode(op: DynamicCustomOp) -> Variables | None:
+            return [literal(op.value_in(training))] if isinstance(op, IsTraining) else None
+
+        merged = merge_siblings_everywhere(outputs)
+        return cls(
+            simplify(rewrite_everywhere(rewrite(merged, replace=stand_ins), set_mode)), sources
+        )
+
+    def with_outputs(self, outputs: Variables) -> Self:
+        """Another computation on the same leaves."""
+        return replace(self, outputs=outputs)
+
+    def leaves(self) -> dict[SDVariable, SDVariable]:
+        """The leaves that the outputs need, each with its source."""
+        return {leaf: self.sources.get(leaf, leaf) for leaf in leaves(self.outputs)}
+
+
+class Signature:
+    """The placeholders that a program needs, and what about their feeds decides its executable."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        fed = {
+            leaf: x for leaf, x in program.leaves().items() if x.kind is VariableType.PLACEHOLDER
+        }
+        self._leaves = [leaf for leaf, source in fed.items() if source is not source.sd._entropy]
+        self.placeholders = [fed[leaf] for leaf in self._leaves]
+        deciders = shape_deciders(program.outputs)
+        # The positions of the placeholders whose values decide shapes.
+        self.static = [i for i, leaf in enumerate(self._leaves) if leaf in deciders]
+
+    def key(self, arrays: Sequence[Any]) -> Hashable:
+        """Equal for feeds that one executable can serve."""
+        shapes = tuple([array.shape for array in arrays])
+        return (
+            (shapes, *(np.asarray(arrays[i]).tobytes() for i in self.static))
+            if self.static
+            else shapes
+        )
+
+    def specialise(self, arrays: Sequence[Any]) -> Program:
+        """The program for feeds like these. Only the static ones need to be more than a `shape`."""
+        check_shapes(
+            {x: tuple(array.shape) for x, array in zip(self.placeholders, arrays, strict=True)}
+        )
+        sources, stand_ins = dict(self.program.sources), {}
+        for i, (leaf, array) in enumerate(zip(self._leaves, arrays, strict=True)):
+            if i in self.static:
+                with deriving(leaf.sd, leaf.name, leaf.location):
+                    stand_ins[leaf] = literal(array)
+            elif leaf.shape != array.shape:
+                stand_ins[leaf] = stand_in(leaf, tuple(array.shape))
+                sources[stand_ins[leaf]] = self.placeholders[i]
+        return Program(simplify(rewrite(self.program.outputs, replace=stand_ins)), sources)
+
+
+def stand_in(leaf: SDVariable, shape: Shape) -> SDVariable:
+    """A new leaf like `leaf`, so that later changes to the graph do not reach the program."""
+    new = SDVariable(leaf.sd, leaf.name, leaf.kind, leaf.dtype, shape, leaf.location)
+    if leaf.kind is VariableType.CONSTANT:
+        new._array = leaf._array
+    return new

@@ -1,0 +1,181 @@
+"""Graph: the owner of names, leaves and random state."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import typing
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from samediff.errors import SameDiffError, suggest
+from samediff.graph.context import building, next_serial, user_location
+from samediff.graph.data import host_copy
+from samediff.graph.names import NameTable
+from samediff.graph.registry import call
+from samediff.graph.traversal import sorted_variables
+from samediff.graph.types import (
+    FLOATS,
+    UINT32,
+    Dim,
+    DType,
+    DTypeLike,
+    HostArray,
+    Shape,
+    as_dtype,
+    as_int,
+    as_shape,
+)
+from samediff.graph.variable import SDVariable, VariableType
+
+if TYPE_CHECKING:
+    from samediff.samediff import SameDiff
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+ENTROPY_NAME = "#entropy"
+
+
+class Graph:
+    """The part of SameDiff that ops build on."""
+
+    def __init__(self, seed: int = 0, dtype: DTypeLike = "float32") -> None:
+        self.seed = as_int(seed, "The seed", 0)
+        self.dtype = as_dtype(dtype)
+        if self.dtype not in FLOATS:
+            raise SameDiffError(f"A graph's default dtype must be a float type, not {self.dtype}.")
+        self._names = NameTable()
+        self._draws = 0  # random nodes made so far; each takes its own stream
+        self._new_family = itertools.count().__next__
+        self._next_evaluation = itertools.count().__next__
+        # Fed by the runtime with fresh bits for each evaluation; all random keys derive from it.
+        self._entropy = self._leaf(ENTROPY_NAME, VariableType.PLACEHOLDER, UINT32, (2,))
+
+    def placeholder(
+        self, name: str, shape: Iterable[Dim] | int, dtype: DTypeLike | None = None
+    ) -> SDVariable:
+        """An input. Each dim is a size, a name, or None; dims of the same name must agree."""
+        dtype = self.dtype if dtype is None else as_dtype(dtype)
+        variable = self._leaf(name, VariableType.PLACEHOLDER, dtype, as_shape(shape))
+        self._names.add(variable, name)
+        return variable
+
+    def constant(
+        self, value: Any, name: str | None = None, dtype: DTypeLike | None = None
+    ) -> SDVariable:
+        """A fixed array, copied now."""
+        if isinstance(value, str):
+            raise SameDiffError(f"The value comes first: sd.constant(value, name={value!r}).")
+        dtype = None if dtype is None else as_dtype(dtype)
+        array = host_copy(value, dtype, self.dtype, "A constant")
+        return self._holding(array, VariableType.CONSTANT, name)
+
+    def name_scope(self, name: str, reuse: bool = False) -> AbstractContextManager[None]:
+        """A `with` block whose names start with `name/`.
+
+        With `reuse`, asking for a variable that exists gives that variable, so layers share it.
+        """
+        return self._names.scope(name, reuse)
+
+    def variables(self, kind: VariableType | None = None) -> list[SDVariable]:
+        """The graph's variables of one kind, or of all kinds, in the order they were made."""
+        return [v for v in self._names if not v._inner and kind in (None, v.kind)]
+
+    def __getitem__(self, name: str | SDVariable) -> SDVariable:
+        if not isinstance(name, SDVariable):
+            if not isinstance(name, str):
+                raise SameDiffError(f"Expected a variable or its name, but got {name!r}.")
+            return self._names.find(name)
+        if name.sd is not self:
+            raise SameDiffError(f"{name} belongs to another SameDiff; graphs do not mix.")
+        return name
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names.by_name
+
+    def _leaf(self, name: str, kind: VariableType, dtype: DType, shape: Shape) -> SDVariable:
+        return SDVariable(typing.cast("SameDiff", self), name, kind, dtype, shape, user_location())
+
+    def _holding(self, array: HostArray, kind: VariableType, name: str | None) -> SDVariable:
+        variable = self._leaf(kind.value, kind, array.dtype, array.shape)
+        variable._array = array
+        if name is not None:
+            self._names.add(variable, name)
+        elif building.origin is None:
+            self._names.add_unnamed(variable, kind.value)
+        return variable
+
+    def _adopt(self, results: Iterable[SDVariable], since: int) -> None:
+        """Lists the derived nodes, made after serial number `since`, that `results` need."""
+        if building.origin is None:
+            for variable in sorted_variables(results, stop=lambda v: v._serial < since):
+                unlisted = variable._serial >= since and not self._names.lists(variable)
+                if unlisted and (variable.op is None or variable.op.listed):
+                    self._names.add_unnamed(variable, variable.name)
+
+    def _changed(self) -> None:
+        """Called when a change makes compiled programs stale."""
+
+    def _entropy_for(self, stream: int, count: int) -> HostArray:
+        """The bits for evaluation number `count` of a stream, such as the training steps."""
+        return np.random.SeedSequence([self.seed, stream, count]).generate_state(2)
+
+    def _build(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Calls `function` to add to this graph. If it fails, the graph is as it was."""
+        mark, draws, outer = self._names.mark(), self._draws, building.sd
+        building.sd = typing.cast("SameDiff", self)
+        try:
+            return function(*args, **kwargs)
+        except BaseException:
+            self._names.roll_back(mark)
+            self._draws = draws
+            raise
+        finally:
+            building.sd = outer
+
+
+class Namespace:
+    """A module's functions, bound to one graph: `sd.math`, `sd.nn` and the others."""
+
+    def __init__(self, sd: Graph, module: ModuleType) -> None:
+        self._sd, self._module = sd, module
+        self.__doc__ = module.__doc__
+
+    def __dir__(self) -> list[str]:
+        return public_functions(self._module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        function = getattr(self._module, name, None)
+        if not isinstance(function, FunctionType):
+            raise AttributeError(f"{self!r} has no op {name!r}. {suggest(name, dir(self))}")
+        sd = self._sd
+
+        @functools.wraps(function)
+        def bound(*args: Any, **kwargs: Any) -> Any:
+            start = next_serial()
+            result = sd._build(function, *args, **kwargs)
+            if isinstance(result, SDVariable) and building.origin is None:
+                # A result of its own, so that renaming it never renames an operand.
+                is_listed = result.op is not None and result.op.listed
+                if sd[result]._serial < start or not is_listed:
+                    return sd._build(call, "identity", result)
+            return result
+
+        self.__dict__[name] = bound
+        return bound
+
+    def __repr__(self) -> str:
+        return f"sd.{self._module.__name__.rpartition('.')[2]}"
+
+
+def public_functions(module: ModuleType) -> list[str]:
+    """The names that a namespace offers."""
+    members = vars(module).items()
+    return sorted(k for k, v in members if isinstance(v, FunctionType) and not k.startswith("_"))

@@ -1,0 +1,103 @@
+"""A graph's listing: its variables by name, in the order they were made."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from samediff.errors import SameDiffError, suggest
+from samediff.graph.variable import SDVariable
+
+GENERATED = "#"  # marks a name that the library made up, so that it never clashes with a user's
+
+
+class NameTable:
+    """Names, scopes, and the undo log that lets a failed call leave no trace."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, SDVariable] = {}
+        self.prefix = ""
+        self.reuse = False
+        self.generated = 0
+        self._scopes: Counter[str] = Counter()  # how many names each scope holds directly
+        self._log: list[tuple[SDVariable, str | None]] = []  # each with its previous name
+
+    def __iter__(self) -> Iterator[SDVariable]:
+        return (variable for variable, previous in list(self._log) if previous is None)
+
+    def lists(self, variable: SDVariable) -> bool:
+        """Whether `variable` can be found by its name."""
+        return self.by_name.get(variable.name) is variable
+
+    def has_scope(self, name: str) -> bool:
+        """Whether a variable is in the scope `name`, below the current one."""
+        return self._scopes[f"{self.prefix}{name}/"] > 0
+
+    def find(self, name: str) -> SDVariable:
+        """The variable with this full name."""
+        if name not in self.by_name:
+            chosen = (each for each in self.by_name if GENERATED not in each)
+            raise SameDiffError(f"No variable is named {name!r}. {suggest(str(name), chosen)}")
+        return self.by_name[name]
+
+    def add(self, variable: SDVariable, name: str) -> None:
+        """Lists or renames `variable`, as `name` in the current scope."""
+        if not isinstance(name, str) or not name:
+            raise SameDiffError(f"A name is a non-empty string, but got {name!r}.")
+        name = self.prefix + name
+        holder = self.by_name.get(name)
+        if holder is variable:
+            return
+        if holder is not None:
+            raise SameDiffError(
+                f"The name {name!r} is taken by the {holder.kind.value} made at {holder.location}. "
+                f"Use sd[{name!r}] to get that one, choose another name, or share weights inside "
+                "sd.name_scope(..., reuse=True). If you ran a cell twice, start from a new SameDiff()."
+            )
+        previous = variable.name if self.lists(variable) else None
+        if previous is not None:
+            self._remove(previous)
+        self._log.append((variable, previous))
+        self._insert(variable, name)
+
+    def add_unnamed(self, variable: SDVariable, stem: str) -> None:
+        """Lists `variable` under a made-up name."""
+        self.generated += 1
+        while f"{self.prefix}{stem}{GENERATED}{self.generated}" in self.by_name:
+            self.generated += 1
+        self.add(variable, f"{stem}{GENERATED}{self.generated}")
+
+    @contextmanager
+    def scope(self, name: str, reuse: bool = False) -> Iterator[None]:
+        """Puts `name/` before the names given in the block."""
+        if not isinstance(name, str) or not name:
+            raise SameDiffError(f"A scope's name is a non-empty string, but got {name!r}.")
+        outer = self.prefix, self.reuse
+        self.prefix, self.reuse = f"{self.prefix}{name}/", self.reuse or reuse
+        try:
+            yield
+        finally:
+            self.prefix, self.reuse = outer
+
+    def mark(self) -> tuple[int, int]:
+        """A point to roll back to."""
+        return len(self._log), self.generated
+
+    def roll_back(self, mark: tuple[int, int]) -> None:
+        """Undoes all naming since `mark`."""
+        length, self.generated = mark
+        while len(self._log) > length:
+            variable, previous = self._log.pop()
+            self._remove(variable.name)
+            if previous is not None:
+                self._insert(variable, previous)
+
+    def _insert(self, variable: SDVariable, name: str) -> None:
+        variable._name = name
+        self.by_name[name] = variable
+        self._scopes[name[: name.rfind("/") + 1]] += 1
+
+    def _remove(self, name: str) -> None:
+        del self.by_name[name]
+        self._scopes[name[: name.rfind("/") + 1]] -= 1

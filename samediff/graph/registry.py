@@ -1,0 +1,49 @@
+"""Op classes by `op_name`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from samediff.errors import SameDiffError, suggest
+
+if TYPE_CHECKING:
+    from samediff.graph.op import DynamicCustomOp
+    from samediff.graph.variable import SDVariable
+
+_OPS: dict[str, type[DynamicCustomOp]] = {}
+
+
+def is_built_in(op_class: type[DynamicCustomOp]) -> bool:
+    """Whether the library defines this op."""
+    return op_class.__module__.startswith("samediff.")
+
+
+def register(op_class: type[DynamicCustomOp]) -> None:
+    """Adds an op. A user's op replaces its namesake, so a notebook cell can run twice."""
+    name = op_class.op_name
+    if not isinstance(name, str) or not name:
+        raise SameDiffError(f"{op_class.__name__}.op_name must be a string, but is {name!r}.")
+    if name in _OPS and is_built_in(_OPS[name]):
+        raise SameDiffError(f"{name!r} is a built-in op. Choose another op_name, like 'my_{name}'.")
+    _OPS[name] = op_class
+
+
+def find_op(name: str) -> type[DynamicCustomOp]:
+    """The class registered under `name`."""
+    if name not in _OPS:
+        raise SameDiffError(
+            f"No op is registered as {name!r}. If it is your own, define or import its class "
+            f"first. {suggest(name, _OPS)}"
+        )
+    return _OPS[name]
+
+
+def registered_ops() -> Mapping[str, type[DynamicCustomOp]]:
+    """Every op, by name."""
+    return dict(_OPS)
+
+
+def call(name: str, *operands: Any, **attributes: Any) -> SDVariable:
+    """Applies an op of the catalogue, which this floor cannot import."""
+    return find_op(name).of(*operands, **attributes)

@@ -1,0 +1,76 @@
+"""The gradient of an op that has no rule of its own."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from samediff.graph.abstract import as_outputs
+from samediff.graph.attributes import OpSpec
+from samediff.graph.context import deriving
+from samediff.graph.effects import Fault
+from samediff.graph.op import DynamicCustomOp, Gradients
+from samediff.graph.types import FLOATS, DType, Shape
+from samediff.graph.variable import SDVariable
+
+Pullback = Callable[[Sequence[jax.Array]], Sequence[jax.Array]]
+
+
+class Vjp(DynamicCustomOp):
+    """JAX's gradient of another op, from that op's inputs and its float outputs' gradients."""
+
+    op_name = "vjp"
+    forward_op: OpSpec
+    arity: int
+
+    @classmethod
+    def gradients_of(cls, op: DynamicCustomOp, gradients: Sequence[SDVariable]) -> Gradients:
+        """The default `do_diff`."""
+        cotangents = [g for g, y in zip(gradients, op.outputs, strict=True) if y.dtype in FLOATS]
+        found: dict[int, SDVariable] = {}
+        if cotangents and (positions := _differentiable(op)):
+            node = cls.node(*op.args, *cotangents, forward_op=op.spec, arity=len(op.args))
+            found = dict(zip(positions, node.outputs, strict=True))
+        return [found.get(i) for i in range(len(op.args))]
+
+    @functools.cached_property
+    def forward(self) -> DynamicCustomOp:
+        """The op being differentiated, on this node's inputs."""
+        op_class = self.forward_op.op_class
+        with deriving(self.sd, op_class.op_name, self.location):
+            return op_class.node(*self.args[: self.arity], **self.forward_op.attributes)
+
+    def lower(self, *arrays: Any) -> Sequence[jax.Array]:
+        return linearise(self.forward, arrays[: self.arity])[1](arrays[self.arity :])
+
+    def faults(self, *arrays: Any) -> Iterable[Fault]:
+        return self.forward.faults(*arrays[: self.arity])
+
+    def static_inputs(self) -> Collection[int]:
+        return self.forward.static_inputs()
+
+    def calculate_output_data_types(self, input_types: Sequence[DType]) -> list[DType]:
+        return [input_types[i] for i in _differentiable(self.forward)]
+
+    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        return [input_shapes[i] for i in _differentiable(self.forward)]
+
+
+def _differentiable(op: DynamicCustomOp) -> list[int]:
+    static = op.static_inputs()
+    return [i for i, arg in enumerate(op.args) if arg.dtype in FLOATS and i not in static]
+
+
+def linearise(op: DynamicCustomOp, arrays: Sequence[Any]) -> tuple[list[jax.Array], Pullback]:
+    """Runs `op` once, for its outputs and for the function that gives its inputs' gradients."""
+    positions = _differentiable(op)
+
+    def run(*varied: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+        given = dict(zip(positions, varied, strict=True))
+        results = as_outputs(op.lower(*(given.get(i, a) for i, a in enumerate(arrays))))
+        pairs = zip(results, op.outputs, strict=True)
+        return [jax.numpy.asarray(r, y.dtype) for r, y in pairs if y.dtype in FLOATS], results
+
+    _, pull, results = jax.vjp(run, *(arrays[i] for i in positions), has_aux=True)
+    return results, lambda cotangents: pull(list(cotangents))

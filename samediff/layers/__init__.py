@@ -1,0 +1,4 @@
+"""`sd.layers`: layers that own their weights, which are named `<name>/kernel` and so on."""
+
+from samediff.layers.basic import *
+from samediff.layers.normalization import *

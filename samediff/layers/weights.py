@@ -1,0 +1,113 @@
+"""Makes variables, and the scopes in which layers keep theirs."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from samediff.errors import SameDiffError, suggest
+from samediff.graph import Dim, DType, DTypeLike, SDVariable, VariableType
+from samediff.graph.data import host_copy
+from samediff.graph.graph import Graph
+from samediff.graph.operands import graph_of
+from samediff.graph.types import as_dtype, as_shape, concrete
+from samediff.layers.initializers import Initializer, initial_value
+
+
+def make_variable(
+    name: str,
+    value: Any,
+    shape: Iterable[Dim] | int | None,
+    init: Initializer | None,
+    dtype: DTypeLike | None,
+) -> SDVariable:
+    """See `SameDiff.var`."""
+    sd = graph_of()
+    if not isinstance(name, str):
+        raise SameDiffError("The name comes first: sd.var('w', array).")
+    if (value is None) == (shape is None) or (value is not None and init is not None):
+        raise SameDiffError(f"Give {name!r} either a value, or shape= and init=.")
+    full_name, what = sd._names.prefix + name, f"The value of {name!r}"
+    if dtype is None and not hasattr(value, "dtype"):
+        dtype = sd.dtype  # so that Python's [1, 2] can be trained
+    chosen = None if dtype is None else as_dtype(dtype)
+    if shape is not None:
+        sizes = concrete(as_shape(shape), f"The shape of {name!r}")
+        if sd._names.reuse and full_name in sd:
+            return _shared(sd[full_name], sizes)
+        # Seeded by name, so that adding a layer leaves the others' weights as they were.
+        rng = np.random.default_rng([sd.seed, *full_name.encode()])
+        value = initial_value("xavier" if init is None else init, sizes, rng)
+    array = host_copy(value, chosen, sd.dtype, what)
+    if shape is not None and array.shape != sizes:
+        if array.shape != (math.prod(sizes),):
+            raise SameDiffError(
+                f"{what} must have shape {sizes}, or be flat, but has shape {array.shape}."
+            )
+        array = array.reshape(sizes)
+    if sd._names.reuse and full_name in sd:
+        return _shared(sd[full_name], array.shape)
+    return sd._holding(array, VariableType.VARIABLE, name)
+
+
+def _shared(variable: SDVariable, shape: tuple[int, ...]) -> SDVariable:
+    if variable._array is None or variable.shape != shape:
+        raise SameDiffError(f"Cannot reuse {variable} as a variable of shape {shape}.")
+    return variable
+
+
+def weight(name: str, shape: Iterable[Dim], init: Initializer, dtype: DType) -> SDVariable:
+    """A layer's trained variable."""
+    return make_variable(name, None, shape, init, dtype)
+
+
+def state(name: str, shape: Iterable[Dim], init: Initializer, dtype: DType) -> SDVariable:
+    """A layer's variable that training updates, but not by gradients."""
+    variable = weight(name, shape, init, dtype)
+    variable._is_state = True
+    return variable
+
+
+@contextlib.contextmanager
+def layer_scope(name: str | None, kind: str) -> Iterator[None]:
+    """The scope of one layer. With no name it is `<kind>_1`, `<kind>_2` and so on."""
+    names = graph_of()._names
+    if name is None:
+        if names.reuse:
+            raise SameDiffError(
+                f"In a reused scope, give the {kind} layer a name=, by which to share it."
+            )
+        name = next(each for n in itertools.count(1) if not names.has_scope(each := f"{kind}_{n}"))
+    with names.scope(name):
+        yield
+
+
+def feature_count(x: SDVariable, axis: int) -> int:
+    """The size of the axis that decides a layer's weights."""
+    size = x.shape[axis] if -x.ndim <= axis < x.ndim else None
+    if not isinstance(size, int):
+        raise SameDiffError(
+            f"The layer needs to know the size of axis {axis} of {x}. Give that dim a number."
+        )
+    return size
+
+
+def set_frozen(sd: Graph, names: Iterable[str | SDVariable], frozen: bool) -> None:
+    """Freezes or unfreezes variables, each given as itself, by name or by scope."""
+    variables = sd.variables(VariableType.VARIABLE)
+    chosen: list[SDVariable] = []
+    for name in names:
+        text = name.rstrip("/") if isinstance(name, str) else sd[name].name
+        matches = [v for v in variables if v.name == text or v.name.startswith(text + "/")]
+        if not matches:
+            hint = suggest(text, (v.name for v in variables))
+            raise SameDiffError(
+                f"{text!r} is neither a VARIABLE nor a scope that holds one. {hint}"
+            )
+        chosen += matches
+    for variable in chosen:
+        variable._frozen = frozen
+    sd._changed()

@@ -1,0 +1,251 @@
+"""SameDiff: the face of the library."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self, overload
+
+from samediff import layers as layer_functions
+from samediff.compiler import CompilerOptions
+from samediff.compiler.runner import Runner
+from samediff.display.summary import summarise
+from samediff.errors import SameDiffError
+from samediff.graph import Dim, DTypeLike, Operand, SDVariable, VariableType
+from samediff.graph.graph import Namespace
+from samediff.graph.traversal import leaves
+from samediff.graph.types import HostArray
+from samediff.graph.variable import Feeds
+from samediff.layers.initializers import Initializer
+from samediff.layers.weights import make_variable, set_frozen
+from samediff.ops.control import functional
+from samediff.ops.control.loop import Loop
+from samediff.ops.gradient import derivatives
+from samediff.ops.namespaces import OpGraph
+from samediff.training import History, TrainingConfig
+from samediff.training.trainer import Trainer
+
+Named = str | SDVariable
+
+
+class SameDiff(OpGraph):
+    """A graph of variables, with the means to evaluate, differentiate, train and serve it.
+
+    `seed` decides initial weights, shuffling and random draws. `dtype` is the default float type.
+    """
+
+    if TYPE_CHECKING:
+        from samediff import layers
+
+    def __init__(self, seed: int = 0, dtype: DTypeLike = "float32") -> None:
+        super().__init__(seed, dtype)
+        vars(self)["layers"] = Namespace(self, layer_functions)
+        self._losses: tuple[SDVariable, ...] = ()
+        self._trainer: Trainer | None = None
+        self._gradients: dict[tuple[SDVariable, ...], Sequence[SDVariable]] = {}
+        self._runner = Runner(self, CompilerOptions())
+
+    # Building
+
+    def var(
+        self,
+        name: str,
+        value: Any = None,
+        *,
+        shape: Iterable[Dim] | int | None = None,
+        init: Initializer | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> SDVariable:
+        """A trained variable, from a `value`, or from a `shape` and an initialiser.
+
+        `init` is "xavier" (the default), "he", "lecun", each also with "_uniform", "orthogonal",
+        "normal", "uniform", "zeros", "ones", a number, or a function of a NumPy generator and
+        the shape.
+        """
+        return self._build(make_variable, name, value, shape, init, dtype)
+
+    def scan(
+        self,
+        body: Callable[[Any, Any], tuple[Any, Any]],
+        init: Any,
+        xs: Any = None,
+        length: int | SDVariable | None = None,
+        reverse: bool = False,
+        checkpoint: bool = False,
+    ) -> tuple[Any, Any]:
+        """Loops `carry, y = body(carry, x)` over the first axis of `xs`, as `lax.scan` does.
+
+        Gives the last carry and the stacked `y`. Each may be nested in tuples, lists and dicts.
+        With `checkpoint`, the gradient stores only the carries and computes the rest again.
+        """
+        return self._build(functional.scan, body, init, xs, length, reverse, checkpoint)
+
+    def while_loop(
+        self,
+        cond: Callable[[Any], Operand],
+        body: Callable[[Any], Any],
+        init: Any,
+        max_iterations: Operand | None = None,
+    ) -> Any:
+        """Repeats `carry = body(carry)` while `cond(carry)`, as `lax.while_loop` does.
+
+        It has a gradient only if `max_iterations`, a constant or a fed value, bounds it.
+        """
+        return self._build(functional.while_loop, cond, body, init, max_iterations)
+
+    def cond(self, pred: Operand, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        """The result of one of two functions. What the other builds is not computed."""
+        return self._build(functional.cond, pred, if_true, if_false)
+
+    def add_loop(self) -> Loop:
+        """Starts a loop that is wired part by part, as in TensorRT."""
+        return Loop(self)
+
+    def summary(self) -> str:
+        """A table of the graph's variables."""
+        return summarise(self)
+
+    # Evaluating
+
+    @property
+    def compiler_options(self) -> CompilerOptions:
+        """How this graph is compiled. Assign new options to change them."""
+        return self._runner.options
+
+    @compiler_options.setter
+    def compiler_options(self, options: CompilerOptions) -> None:
+        if not isinstance(options, CompilerOptions):
+            raise SameDiffError(f"Expected a CompilerOptions, but got {options!r}.")
+        self._runner = Runner(self, options)
+        self._changed()
+
+    def output(
+        self, feeds: Feeds | None, *outputs: Named | Sequence[Named], training: bool = False
+    ) -> dict[str, HostArray]:
+        """The values of several variables from one run, by name."""
+        variables = self._find(outputs, "output")
+        return dict(
+            zip((v.name for v in variables), self._run(feeds, variables, training), strict=True)
+        )
+
+    # Differentiating
+
+    @overload
+    def grad(self, target: Named | Sequence[Named], wrt: Named) -> SDVariable: ...  # type: ignore[overload-overlap]
+    @overload
+    def grad(self, target: Named | Sequence[Named], wrt: Sequence[Named]) -> list[SDVariable]: ...
+    def grad(self, target: Any, wrt: Any) -> Any:
+        """The gradient of the sum of `target`, as a new variable; a list for a list.
+
+        It is zeros where the gradient is blocked or there is no path.
+        """
+        return self._build(derivatives.grad, target, wrt)
+
+    def set_loss_variables(self, *losses: Named | Sequence[Named]) -> None:
+        """Says what training minimises: the sum of these."""
+        self._losses = tuple(
+            self._build(derivatives.floats, self._find(losses, "loss"), "The loss")
+        )
+        self._changed()
+
+    @property
+    def loss_variables(self) -> list[SDVariable]:
+        """What `set_loss_variables` set."""
+        return list(self._losses)
+
+    def calculate_gradients(
+        self, feeds: Feeds | None, *wrt: Named | Sequence[Named], training: bool = False
+    ) -> dict[str, HostArray]:
+        """The gradients of the loss, by name; with no `wrt`, for every trainable variable."""
+        variables = self._find(wrt or [v for v in self.variables() if v.trainable], "variable")
+        if variables not in self._gradients:
+            self._gradients[variables] = self._build(
+                derivatives.unlisted_grad, self._required_losses(), variables
+            )
+        values = self._run(feeds, tuple(self._gradients[variables]), training)
+        return dict(zip((v.name for v in variables), values, strict=True))
+
+    def freeze(self, *names: Named | Sequence[Named], before: Named | None = None) -> None:
+        """Keeps training from changing these variables, or all variables in these scopes.
+
+        `before` adds every variable that the given value is computed from.
+        """
+        earlier = [] if before is None else leaves([self[before]])
+        set_frozen(
+            self, _flat(names) + [v for v in earlier if v.kind is VariableType.VARIABLE], True
+        )
+
+    def unfreeze(self, *names: Named | Sequence[Named]) -> None:
+        """Undoes `freeze`; with no names, for every variable."""
+        set_frozen(self, _flat(names) or [v for v in self.variables() if v._frozen], False)
+
+    # Training
+
+    def set_training_config(self, config: TrainingConfig) -> None:
+        """Says how to train. The optimiser starts afresh."""
+        self._trainer = Trainer(self, config)
+
+    def fit(
+        self, data: Feeds, epochs: int = 1, batch_size: int | None = None, shuffle: bool = True
+    ) -> History:
+        """Trains on arrays with one row per example, keyed like feeds."""
+        return self._required_trainer().fit(data, epochs, batch_size, shuffle)
+
+    def train_step(self, feeds: Feeds | None = None) -> Any:
+        """Makes one update. Gives the loss before it, without waiting for the device."""
+        return self._required_trainer().step(feeds)
+
+    # ONNX
+
+    @classmethod
+    def from_onnx(cls, model: str | os.PathLike[str] | bytes | Any, seed: int = 0) -> Self:
+        """The graph of an ONNX file or `onnx.ModelProto`, with its names. Needs the extra `onnx`."""
+        from samediff.onnx import import_model
+
+        sd = cls(seed)
+        import_model(sd, model)
+        return sd
+
+    def to_onnx(self, outputs: Sequence[Named]) -> Any:
+        """An `onnx.ModelProto` that computes `outputs` in inference mode. Needs the extra `onnx`."""
+        from samediff.onnx import export_model
+
+        return export_model(self._find([outputs], "output"))
+
+    def __repr__(self) -> str:
+        return f"<SameDiff with {len(self.variables()):,} variables>"
+
+    def _run(
+        self, feeds: Feeds | None, outputs: tuple[SDVariable, ...], training: bool
+    ) -> list[HostArray]:
+        return self._runner.run(feeds, outputs, training)
+
+    def _changed(self) -> None:
+        if self._runner.signatures:
+            self._runner = Runner(self, self._runner.options)
+        self._gradients.clear()
+        if self._trainer:
+            self._trainer.forget_programs()
+
+    def _find(self, names: Iterable[Named | Sequence[Named]], what: str) -> tuple[SDVariable, ...]:
+        variables = tuple(self[name] for name in _flat(names))
+        if not variables:
+            raise SameDiffError(f"Name at least one {what}.")
+        return variables
+
+    def _required_losses(self) -> tuple[SDVariable, ...]:
+        if not self._losses:
+            raise SameDiffError("The graph has no loss. Call sd.set_loss_variables(loss) first.")
+        return self._losses
+
+    def _required_trainer(self) -> Trainer:
+        if self._trainer is None:
+            raise SameDiffError(
+                "The graph has no training config. First call "
+                "sd.set_training_config(TrainingConfig(optimizer=optax.adam(1e-3)))."
+            )
+        return self._trainer
+
+
+def _flat(names: Iterable[Any]) -> list[Named]:
+    return [name for item in names for name in (item if isinstance(item, list | tuple) else [item])]
