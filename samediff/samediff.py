@@ -22,6 +22,10 @@ from samediff.ops.control import functional
 from samediff.ops.control.loop import Loop
 from samediff.ops.gradient import derivatives
 from samediff.ops.namespaces import OpGraph
+from samediff.storage import graphs
+from samediff.storage.container import PathLike, read_file, write_file
+from samediff.storage.documents import interpreting
+from samediff.storage.weights import load_weights, save_weights
 from samediff.training import History, TrainingConfig
 from samediff.training.trainer import Trainer
 
@@ -194,6 +198,38 @@ class SameDiff(OpGraph):
     def train_step(self, feeds: Feeds | None = None) -> Any:
         """Makes one update. Gives the loss before it, without waiting for the device."""
         return self._required_trainer().step(feeds)
+
+    # Files
+
+    def save(self, path: PathLike) -> None:
+        """Writes the graph, its weights and the state of training to one file, atomically."""
+        graph, tensors = graphs.encode([self._entropy, *self.variables(), *self._losses])
+        losses = graph["outputs"][len(graph["outputs"]) - len(self._losses) :]
+        write_file(path, "graph", {"graph": graph | {"outputs": losses}}, tensors)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """The graph that `save` wrote. Nothing that the file names is imported or run.
+
+        To go on training, call `set_training_config` with the same optimiser.
+        """
+        document, tensors, _ = read_file(path, "graph")
+        sd = cls()
+        with interpreting(str(path)):
+            if losses := graphs.decode(sd, document["graph"], tensors):
+                sd.set_loss_variables(losses)
+        return sd
+
+    def save_weights(self, path: PathLike) -> None:
+        """Writes the variables, running statistics included, as safetensors keyed by name."""
+        save_weights(self, path)
+
+    def load_weights(self, path: PathLike, strict: bool = True) -> list[str]:
+        """Sets variables by name from safetensors or a saved graph, and gives the names set.
+
+        With `strict`, the names must match. If it fails, no variable has changed.
+        """
+        return load_weights(self, path, strict)
 
     # ONNX
 

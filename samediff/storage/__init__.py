@@ -1,0 +1,1 @@
+"""The file format, which docs/file-format.md specifies: JSON and tensors in one safetensors file."""

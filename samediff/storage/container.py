@@ -1,0 +1,161 @@
+"""A safetensors file whose metadata holds a kind, a format version, a document and a checksum."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from samediff.errors import SameDiffError, first_line
+from samediff.graph.types import DTYPES, HostArray
+from samediff.storage.atomic import replacing
+from samediff.storage.documents import check_nesting, interpreting, natural, parse, typed
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Tensors: TypeAlias = Mapping[str, HostArray]
+
+FORMAT_VERSION = 1
+LARGEST_HEADER = 100_000_000  # bytes; safetensors' own limit
+METADATA = "__metadata__"
+
+_VERSION, _KIND, _DOCUMENT, _CHECKSUM = (
+    f"samediff.{key}" for key in ("version", "kind", "document", "checksum")
+)
+_LOADERS = {"graph": "SameDiff.load", "engine": "Engine.load", "weights": "sd.load_weights"}
+
+
+class StoredFile(NamedTuple):
+    """What a file holds. The tensors are read-only."""
+
+    document: dict[str, Any]
+    tensors: dict[str, HostArray]
+    checksum: str
+
+
+def write_file(path: PathLike, kind: str, document: dict[str, Any], tensors: Tensors) -> None:
+    """Writes a file, or leaves the one at `path` as it was."""
+    path = as_path(path)
+    arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    try:
+        text = json.dumps(document, separators=(",", ":"), allow_nan=False)
+        check_nesting(text.encode())
+        if METADATA in arrays:
+            raise ValueError(f"safetensors reserves the name {METADATA!r}")
+        metadata = {_VERSION: str(FORMAT_VERSION), _KIND: kind, _DOCUMENT: text}
+        metadata[_CHECKSUM] = _checksum(metadata, arrays)
+        with replacing(path) as draft:
+            safetensors.numpy.save_file(arrays, draft, metadata)
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise SameDiffError(
+            f"Cannot write {path}: {_reason(error)}. Any file that was there is unchanged."
+        ) from error
+
+
+def read_file(path: PathLike, kind: str) -> StoredFile:
+    """The checked contents of a file of this kind."""
+    path = as_path(path)
+    if (found := file_kind(path)) != kind:
+        raise SameDiffError(
+            f"{path} is of kind {found!r}, not {kind!r}. Open it with {_LOADERS[found]}(path)."
+        )
+    with _reading(path):
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in list(file.keys())}
+        for array in tensors.values():
+            array.flags.writeable = False
+            if array.dtype not in DTYPES:
+                raise ValueError(f"it holds a tensor of type {array.dtype}")
+        if not metadata.keys() & {_VERSION, _KIND, _DOCUMENT, _CHECKSUM}:
+            return StoredFile({}, tensors, "")
+        if metadata[_CHECKSUM] != _checksum(metadata, tensors):
+            raise ValueError("its checksum does not match its contents")
+        return StoredFile(parse(metadata[_DOCUMENT].encode()), tensors, metadata[_CHECKSUM])
+
+
+def file_kind(path: PathLike) -> str:
+    """The kind, from the header alone: graph, engine, or weights, as plain safetensors are."""
+    path = as_path(path)
+    with _reading(path):
+        metadata = typed(_header(path).get(METADATA) or {}, dict)
+        if _VERSION not in metadata:
+            return "weights"
+        if (version := int(typed(metadata[_VERSION], str))) > FORMAT_VERSION:
+            raise SameDiffError(
+                f"{path} has format version {version}, from a later samediff; this one reads up "
+                f"to version {FORMAT_VERSION}. Upgrade samediff."
+            )
+        if metadata[_KIND] not in _LOADERS:
+            raise ValueError(f"its kind is {metadata[_KIND]!r:.60}")
+        return str(metadata[_KIND])
+
+
+def as_path(path: Any) -> Path:
+    """A path as the user gave it."""
+    if not isinstance(path, str | os.PathLike):
+        raise SameDiffError(f"Expected a path, but got a {type(path).__name__}.")
+    return Path(path)
+
+
+def _header(path: Path) -> dict[str, Any]:
+    if path.exists() and not path.is_file():
+        raise OSError("it is not a regular file")
+    with path.open("rb") as file:
+        size, start = os.fstat(file.fileno()).st_size, file.read(9)
+        length = int.from_bytes(start[:8], "little")
+        if size < 9:
+            raise SameDiffError(
+                f"{path} is cut short, or is not a samediff file: it has only {size} bytes."
+            )
+        if start[8:] != b"{":
+            raise SameDiffError(
+                f"{path} is not a samediff file, nor safetensors. If it is an ONNX model, use "
+                "SameDiff.from_onnx(path)."
+            )
+        if length > LARGEST_HEADER:
+            raise ValueError(f"its header of {length:,} bytes is over the limit of 100 MB")
+        _require_size(path, size, 8 + length)
+        file.seek(8)
+        header = parse(file.read(length))
+    ends = (natural(entry["data_offsets"][1]) for key, entry in header.items() if key != METADATA)
+    _require_size(path, size, 8 + length + max(ends, default=0))
+    return header
+
+
+def _require_size(path: Path, size: int, needed: int) -> None:
+    if size < needed:
+        raise SameDiffError(
+            f"{path} is cut short: it has {size:,} bytes, but needs at least {needed:,}. "
+            "Copy or download it again."
+        )
+
+
+def _checksum(metadata: Mapping[str, str], tensors: Tensors) -> str:
+    digest = hashlib.sha256()
+    for key in (_VERSION, _KIND, _DOCUMENT):
+        digest.update(f"{metadata[key]}\0".encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(f"{name}\0{array.dtype.name}\0{','.join(map(str, array.shape))}\0".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    with interpreting(str(path)):
+        try:
+            yield
+        except OSError as error:
+            raise SameDiffError(f"Cannot read {path}: {_reason(error)}.") from error
+        except safetensors.SafetensorError as error:
+            raise ValueError(error) from None
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or first_line(error)
