@@ -10,6 +10,7 @@ import numpy as np
 from samediff.errors import SameDiffError
 from samediff.graph import Dim, Gradients, SDVariable, Shape, known_value
 from samediff.graph.effects import Fault
+from samediff.graph.types import HostArray
 from samediff.ops.linear import KeepsDType
 
 
@@ -39,12 +40,22 @@ class Check(KeepsDType):
         return [gradients[0], None, None]
 
 
+def checked(x: SDVariable, bad: SDVariable, message: str) -> SDVariable:
+    """`x`, which raises `message` with its first `bad` element in the `{}`."""
+    op = Check.node(x, bad, x, message=message)
+    return (op.simplify() or op.outputs)[0]
+
+
 def check_known_indices(indices: SDVariable, size: Dim, wrap: bool) -> None:
     """Raises now if `indices` are known to fall outside an axis."""
     if isinstance(size, int) and (values := known_value(indices)) is not None:
-        fault = index_fault(values, size, wrap)
-        if fault.bad.any():
-            raise SameDiffError("it " + fault.message.format(values[fault.bad].flat[0]))
+        check_known_range(values, size, wrap)
+
+
+def check_known_range(values: HostArray, size: Dim, wrap: bool) -> None:
+    """Raises if `values` fall outside an axis of known size."""
+    if isinstance(size, int) and (fault := index_fault(values, size, wrap)).bad.any():
+        raise SameDiffError("it " + fault.message.format(values[fault.bad].flat[0]))
 
 
 def index_faults(variable: SDVariable, indices: jax.Array, size: int, wrap: bool) -> list[Fault]:

@@ -208,8 +208,9 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> SDVariable:
     if indices.ndim != x.ndim:
         raise SameDiffError(f"The indices {indices} must have the rank of {x}.")
     axis = as_axis(axis, x.ndim)
+    return x[tuple(indices if a == axis else positions(x, a) for a in range(x.ndim))]
 
-    def grid(along: int) -> SDVariable:
-        return expand_dims(arange(size(x, along)), [a for a in range(x.ndim) if a != along])
 
-    return x[tuple(indices if a == axis else grid(a) for a in range(x.ndim))]
+def positions(x: SDVariable, axis: int) -> SDVariable:
+    """0, 1, 2 and so on along one axis of `x`, in a shape that broadcasts against `x`."""
+    return expand_dims(arange(size(x, axis)), [a for a in range(x.ndim) if a != axis])

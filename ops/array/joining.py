@@ -118,10 +118,11 @@ def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[SDVa
     return Split.node(x, lengths, axis=axis).output_variables()
 
 
-def unstack(x: Operand, axis: int = 0) -> list[SDVariable]:
-    """The slices of `x` along an axis of known size."""
+def unstack(x: Operand, axis: int = 0, count: int | None = None) -> list[SDVariable]:
+    """The slices of `x` along an axis. If its size is unknown, `count` must say it."""
     x = as_variable(x)
-    count = as_int(x.shape[as_axis(axis, x.ndim)], f"The size of axis {axis} of {x}")
+    size = x.shape[as_axis(axis, x.ndim)] if count is None else count
+    count = as_int(size, f"The size of axis {axis} of {x}", 0)
     return [squeeze(part, axis) for part in split(x, count, axis)] if count else []
 
 

@@ -85,8 +85,8 @@ def size(x: Operand, axis: int | Iterable[int] | None = None) -> SDVariable:
     return functools.reduce(operator.mul, factors)
 
 
-def dims_of(x: SDVariable) -> list[Size]:
-    """The dims of `x` for use in a new shape: numbers where known, and scalar variables elsewhere."""
+def dims_of(x: SDVariable) -> list[int | SDVariable]:
+    """The dims of `x` for a new shape: numbers where known, and scalar variables elsewhere."""
     return [dim if isinstance(dim, int) else size(x, axis) for axis, dim in enumerate(x.shape)]
 
 
@@ -108,6 +108,16 @@ def as_size(dim: Size, near: SDVariable | None = None) -> SDVariable:
         if dim in source.shape:
             return size(source, source.shape.index(dim))
     raise SameDiffError(f"No placeholder has a dim named {dim!r}.")
+
+
+def required_size(size: Size, op: str) -> SDVariable:
+    """The `size` of an op whose result would otherwise have one that depends on the data."""
+    if size is None:
+        raise SameDiffError(
+            f"The size of the result of {op} depends on the data, but shapes are fixed before the "
+            "graph runs. Pass size=, the number of entries to give."
+        )
+    return as_size(size)
 
 
 def as_sizes(dims: Sizes, near: SDVariable | None = None) -> SDVariable:

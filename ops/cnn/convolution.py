@@ -1,6 +1,7 @@
 """Convolution."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
@@ -13,6 +14,22 @@ from samediff.ops.nn.dense import add_bias
 __all__ = ["conv"]
 
 
+def correlate(
+    op: Windowed, x: jax.Array, kernel: jax.Array, groups: int, **geometry: Any
+) -> jax.Array:
+    """XLA's convolution, in the layout and with the dilation of `op`."""
+    axes = "DHW"[5 - x.ndim :]
+    data, weights = ("".join(op.arrange(letters[0], letters[1], axes)) for letters in ("NC", "OI"))
+    return jax.lax.conv_general_dilated(
+        x,
+        kernel,
+        rhs_dilation=op.dilation,
+        dimension_numbers=(data, weights, data),
+        feature_group_count=groups,
+        **geometry,
+    )
+
+
 class Conv(Windowed):
     """Correlates the input with a kernel [K, C/groups, *window], which is laid out as it is."""
 
@@ -23,17 +40,8 @@ class Conv(Windowed):
 
     def lower(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         placements = self.placements(x.shape, self.spatial(kernel.shape))
-        axes = "DHW"[5 - x.ndim :]
-        data, weights = ("".join(self.arrange(*letters, axes)) for letters in ("NC", "OI"))
-        return jax.lax.conv_general_dilated(
-            x,
-            kernel,
-            self.stride,
-            [(each.before, each.after + max(each.overhang, 0)) for each in placements],
-            rhs_dilation=self.dilation,
-            dimension_numbers=(data, weights, data),
-            feature_group_count=self.groups,
-        )
+        padding = [each.widths for each in placements]
+        return correlate(self, x, kernel, self.groups, window_strides=self.stride, padding=padding)
 
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
         x, kernel = input_shapes

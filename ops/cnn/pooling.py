@@ -1,6 +1,7 @@
 """Pooling."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from samediff.graph import Operand, SDVariable, Shape, as_float, as_variable
-from samediff.graph.types import FLOATS, at_least_float32
+from samediff.graph import DType, Operand, SDVariable, Shape, as_float, as_variable
+from samediff.graph.types import BOOL, FLOATS, INT64, at_least_float32
 from samediff.ops.cnn.windows import (
     Padding,
     PerAxis,
@@ -20,7 +21,7 @@ from samediff.ops.cnn.windows import (
 )
 from samediff.ops.linear import Linear
 
-__all__ = ["avg_pool", "global_avg_pool", "max_pool"]
+__all__ = ["avg_pool", "global_avg_pool", "max_pool", "max_pool_with_argmax"]
 
 
 class Pool(Windowed):
@@ -32,7 +33,7 @@ class Pool(Windowed):
     def combine(self, x: jax.Array, padding_value: Any, operation: Callable[..., Any]) -> jax.Array:
         """Reduces the windows of `x`."""
         placements = self.placements(x.shape, self.window)
-        widths = [(each.before, each.after + max(each.overhang, 0)) for each in placements]
+        widths = [each.widths for each in placements]
         result: jax.Array = jax.lax.reduce_window(
             x,
             np.array(padding_value, x.dtype),
@@ -57,24 +58,44 @@ class MaxPool(Pool):
     op_name, onnx_name, tensorflow_name = "max_pool", "MaxPool", "MaxPool"
 
     def lower(self, x: jax.Array) -> jax.Array:
-        lowest = -np.inf if x.dtype in FLOATS else np.iinfo(x.dtype).min
-        if x.dtype.itemsize == 8 or set(self.dilation) != {1}:
-            return self._by_slices(x, lowest)
-        return self.combine(x, lowest, jax.lax.max)
+        if x.dtype.itemsize < 8 and set(self.dilation) == {1}:
+            return self.combine(x, _lowest(x), jax.lax.max)
+        # Slower, but JAX cannot differentiate its own pooling with dilation, or twice in 64 bits.
+        taps = self.taps(x, self.window, _lowest(x))
+        return functools.reduce(lambda best, x: jnp.where(_beats(x, best), x, best), taps)
 
-    def _by_slices(self, x: jax.Array, lowest: float) -> jax.Array:
-        """Slower, but JAX cannot differentiate its own pooling with dilation, or twice in 64 bits."""
-        placements = self.placements(x.shape, self.window)
-        widths = [(each.before, each.after + max(each.overhang, 0)) for each in placements]
-        padded = jnp.pad(x, self.arrange((0, 0), (0, 0), widths), constant_values=lowest)
 
-        def tap(offsets: tuple[int, ...]) -> jax.Array:
-            steps = zip(offsets, self.dilation, self.stride, placements, strict=True)
-            parts = [slice(o * d, o * d + (p.windows - 1) * s + 1, s) for o, d, s, p in steps]
-            return padded[self.arrange(slice(None), slice(None), parts)]
+def _lowest(x: jax.Array) -> float:
+    return -np.inf if x.dtype in FLOATS else False if x.dtype == BOOL else np.iinfo(x.dtype).min
 
-        taps = map(tap, np.ndindex(*self.window))
-        return functools.reduce(lambda best, x: jnp.where((x > best) | (x != x), x, best), taps)
+
+def _beats(x: jax.Array, best: jax.Array) -> jax.Array:
+    return (x > best) | (x != x)
+
+
+class ArgMaxPool(Windowed):
+    """Where in its flattened channel the first largest element of each window is."""
+
+    op_name = "argmax_pool"
+    drops_padding_windows = True
+    window: tuple[int, ...]
+
+    def lower(self, x: jax.Array) -> jax.Array:
+        places = jnp.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
+        taps = zip(
+            self.taps(x, self.window, _lowest(x)), self.taps(places, self.window, -1), strict=True
+        )
+        best, found = jnp.array(_lowest(x), x.dtype), jnp.array(-1)
+        for value, place in taps:
+            wins = _beats(value, best) | (found < 0)
+            best, found = jnp.where(wins, value, best), jnp.where(wins, place, found)
+        return found
+
+    def calculate_output_data_types(self, input_types: Sequence[DType]) -> list[DType]:
+        return [INT64]
+
+    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        return [(*input_shapes[0][:2], *self.output_dims(input_shapes[0], self.window))]
 
 
 class AvgPool(Pool, Linear):
@@ -124,6 +145,20 @@ def max_pool(
     """The maximum of each window of [N, C, *spatial]. The stride defaults to the window."""
     x = as_variable(x)
     return MaxPool.of(x, **_geometry(x, window, stride, padding, padding_mode, dilation))
+
+
+def max_pool_with_argmax(
+    x: Operand,
+    window: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    padding_mode: str = "explicit_round_down",
+    dilation: PerAxis = 1,
+) -> tuple[SDVariable, SDVariable]:
+    """`max_pool`, and each maximum's index in its flattened channel (-1 if it is all padding)."""
+    x = as_variable(x)
+    geometry = _geometry(x, window, stride, padding, padding_mode, dilation)
+    return MaxPool.of(x, **geometry), ArgMaxPool.of(x, **geometry)
 
 
 def avg_pool(

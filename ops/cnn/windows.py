@@ -1,7 +1,11 @@
 """The geometry of a window that slides over the spatial axes, in all six padding modes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 from samediff.errors import SameDiffError, choice
 from samediff.graph import Dim, Shape
@@ -12,7 +16,8 @@ PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int | Sequence[int]]
 
 PADDING_MODES = (
-    "explicit_round_down", "explicit_round_up", "same_upper", "same_lower", "caffe_round_down", "caffe_round_up",
+    "explicit_round_down", "explicit_round_up", "same_upper", "same_lower",
+    "caffe_round_down", "caffe_round_up",
 )  # fmt: skip
 
 
@@ -23,6 +28,11 @@ class Placement(NamedTuple):
     before: int
     after: int
     overhang: int  # how far the last window reaches past the padding
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The padding that makes room for every window."""
+        return self.before, self.after + max(self.overhang, 0)
 
 
 class Windowed(KeepsDType):
@@ -74,6 +84,16 @@ class Windowed(KeepsDType):
         pairs = enumerate(zip(self.spatial(shape), window, strict=True))
         return [self.place(axis, size, width) for axis, (size, width) in pairs]
 
+    def taps(self, x: jax.Array, window: Sequence[int], fill: float) -> Iterator[jax.Array]:
+        """For each place in the window, the elements of `x` that it meets as the window slides."""
+        placements, whole = self.placements(x.shape, window), slice(None)
+        widths = self.arrange((0, 0), (0, 0), [each.widths for each in placements])
+        padded = jnp.pad(x, widths, constant_values=np.array(fill, x.dtype))
+        for offsets in np.ndindex(*window):
+            steps = zip(offsets, self.dilation, self.stride, placements, strict=True)
+            parts = [slice(o * d, o * d + p.windows * s, s) for o, d, s, p in steps]
+            yield padded[self.arrange(whole, whole, parts)]
+
     def output_dims(self, shape: Shape, window: Shape) -> list[Dim]:
         """The spatial dims of the output."""
         dims: list[Dim] = []
@@ -89,12 +109,12 @@ class Windowed(KeepsDType):
         return dims
 
 
-def per_axis(value: PerAxis, rank: int, what: str) -> tuple[int, ...]:
-    """One positive integer per spatial axis, from one for all or one each."""
+def per_axis(value: PerAxis, rank: int, what: str, minimum: int = 1) -> tuple[int, ...]:
+    """One integer per spatial axis, from one for all or one each."""
     values = value if isinstance(value, Sequence) else [value] * rank
     if len(values) != rank:
         raise SameDiffError(f"The {what} must be one number or {rank}, but is {value}.")
-    return tuple(as_int(each, f"The {what}", 1) for each in values)
+    return tuple(as_int(each, f"The {what}", minimum) for each in values)
 
 
 def spatial_rank(shape: Shape) -> int:
@@ -104,10 +124,8 @@ def spatial_rank(shape: Shape) -> int:
     return len(shape) - 2
 
 
-def window_attributes(
-    rank: int, stride: PerAxis, dilation: PerAxis, padding: Padding, mode: str
-) -> dict[str, Any]:
-    """The attributes of a `Windowed` op, from what the user wrote."""
+def padding_pairs(padding: Padding, rank: int) -> list[tuple[int, int]]:
+    """One (pre, post) pair per spatial axis."""
     entries = padding if isinstance(padding, Sequence) else [padding] * rank
     if rank == 1 and len(entries) == 2 and not isinstance(entries[0], Sequence):
         entries = [entries]  # type: ignore[list-item]
@@ -117,9 +135,16 @@ def window_attributes(
             f"The padding must be one number, or a number or (pre, post) pair for each of {rank} "
             f"spatial dims, but is {padding}."
         )
+    return [(as_int(pre, "Padding", 0), as_int(post, "Padding", 0)) for pre, post in pairs]
+
+
+def window_attributes(
+    rank: int, stride: PerAxis, dilation: PerAxis, padding: Padding, mode: str
+) -> dict[str, Any]:
+    """The attributes of a `Windowed` op, from what the user wrote."""
     return {
         "stride": per_axis(stride, rank, "stride"),
         "dilation": per_axis(dilation, rank, "dilation"),
-        "padding": [[as_int(each, "Padding", 0) for each in pair] for pair in pairs],
+        "padding": padding_pairs(padding, rank),
         "padding_mode": choice("padding_mode", mode, PADDING_MODES),
     }

@@ -1,3 +1,5 @@
 """`sd.linalg`: products and linear algebra."""
 
+from samediff.ops.linalg.contractions import *
 from samediff.ops.linalg.products import *
+from samediff.ops.linalg.solving import *

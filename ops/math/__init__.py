@@ -2,5 +2,8 @@
 
 from samediff.ops.math.arithmetic import *
 from samediff.ops.math.comparison import *
+from samediff.ops.math.cumulative import *
 from samediff.ops.math.reductions import *
+from samediff.ops.math.special import *
+from samediff.ops.math.trigonometry import *
 from samediff.ops.math.unary import *

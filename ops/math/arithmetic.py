@@ -11,10 +11,11 @@ from samediff.graph.literal import uniform_value
 from samediff.graph.types import FLOATS, surely_equal
 from samediff.ops.array import ones_like, where
 from samediff.ops.elementwise import Elementwise, binary, known_as
-from samediff.ops.math.unary import log
+from samediff.ops.math.unary import log, trunc
 
 __all__ = [
-    "add", "clip", "divide", "floor_divide", "maximum", "minimum", "mod", "multiply", "power", "subtract",
+    "add", "clip", "divide", "floor_divide", "fmod", "maximum", "minimum", "mod", "multiply",
+    "power", "subtract",
 ]  # fmt: skip
 
 V = SDVariable
@@ -76,6 +77,13 @@ mod = binary(
     jnp.mod,
     lambda g, a, b, y: [g, -g * (a // b)],
     **known_as(None, "FloorMod"),
+)
+fmod = binary(
+    "fmod",
+    "The remainder of a / b, with the sign of a.",
+    jnp.fmod,
+    lambda g, a, b, y: [g, -g * trunc(a / b)],
+    **known_as(None, "TruncateMod"),
 )
 
 

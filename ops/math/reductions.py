@@ -146,19 +146,20 @@ class ArgExtreme(Extreme):
         return [INT64]
 
 
-def _countable(x: Operand) -> V:
+def countable(x: Operand) -> V:
+    """`x` in a dtype that can hold its sum."""
     x = as_variable(x)
     return x if x.dtype in FLOATS or x.dtype.itemsize >= 4 else cast(x, INT32)
 
 
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> V:
     """The sum over `axis`, or over everything. Booleans and narrow integers add up as int32."""
-    return Sum.over(_countable(x), axis, keepdims).output_variable()
+    return Sum.over(countable(x), axis, keepdims).output_variable()
 
 
 def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> V:
     """The product over `axis`, or over everything."""
-    return Prod.over(_countable(x), axis, keepdims).output_variable()
+    return Prod.over(countable(x), axis, keepdims).output_variable()
 
 
 def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> V:

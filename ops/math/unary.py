@@ -8,7 +8,7 @@ from samediff.ops.elementwise import known_as, unary
 
 __all__ = [
     "abs", "ceil", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "negative",
-    "reciprocal", "round", "rsqrt", "sign", "sin", "sqrt", "square", "tanh",
+    "reciprocal", "round", "rsqrt", "sign", "sin", "sqrt", "square", "tanh", "trunc",
 ]  # fmt: skip
 
 negative = unary(
@@ -91,6 +91,7 @@ erf = unary(
 sign = unary("sign", "-1, 0 or 1.", jnp.sign, None, promotion="same", **known_as("Sign"))
 floor = unary("floor", "Rounds down.", jnp.floor, None, promotion="same", **known_as("Floor"))
 ceil = unary("ceil", "Rounds up.", jnp.ceil, None, promotion="same", **known_as("Ceil"))
+trunc = unary("trunc", "Rounds towards 0.", jnp.trunc, None, promotion="same")
 round = unary(
     "round",
     "Rounds to the nearest integer, halves to even.",

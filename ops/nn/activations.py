@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from samediff.errors import SameDiffError, choice
-from samediff.graph import Operand, SDVariable, as_float, cast
+from samediff.graph import Operand, SDVariable, as_float, cast, promote
 from samediff.graph.types import at_least_float32
 from samediff.ops.array import where
 from samediff.ops.elementwise import known_as, unary
 from samediff.ops.math import clip, erf, exp, expm1, tanh
 
 __all__ = [
-    "activation", "elu", "gelu_erf", "gelu_tanh", "hard_sigmoid", "leaky_relu", "relu", "scaled_tanh",
-    "selu", "sigmoid", "softplus", "softsign", "swish", "thresholded_relu",
+    "activation", "elu", "gelu_erf", "gelu_tanh", "hard_sigmoid", "hard_swish", "leaky_relu",
+    "log_sigmoid", "mish", "prelu", "relu", "relu6", "scaled_tanh", "selu", "sigmoid", "softplus",
+    "softsign", "swish", "thresholded_relu",
 ]  # fmt: skip
 
 V = SDVariable
@@ -97,6 +98,35 @@ def leaky_relu(x: Operand, alpha: float = 0.01) -> V:
     return where(x >= 0, x, alpha * x)
 
 
+def prelu(x: Operand, alpha: Operand) -> V:
+    """x if x >= 0, else alpha x, where `alpha` is an array that broadcasts and may be trained."""
+    x, alpha = promote(x, alpha)
+    return where(x >= 0, x, alpha * x)
+
+
+def relu6(x: Operand) -> V:
+    """max(0, min(6, x))."""
+    x = as_float(x)
+    return where(x >= 6, 6, relu(x))
+
+
+def log_sigmoid(x: Operand) -> V:
+    """log(sigmoid(x)), without overflow."""
+    return -_softplus(-as_float(x))
+
+
+def mish(x: Operand) -> V:
+    """x tanh(softplus(x))."""
+    x = as_float(x)
+    return x * tanh(_softplus(x))
+
+
+def hard_swish(x: Operand) -> V:
+    """x max(0, min(1, x / 6 + 1 / 2))."""
+    x = as_float(x)
+    return x * hard_sigmoid(x, 1 / 6)
+
+
 def elu(x: Operand, alpha: float = 1.0) -> V:
     """x if x >= 0, else alpha (exp(x) - 1)."""
     x = as_float(x)
@@ -137,7 +167,7 @@ def _clip(x: Operand, alpha: float | None = None, beta: float | None = None) -> 
 
 
 ACTIVATIONS: dict[str, Callable[..., V]] = {
-    **{name: globals()[name] for name in __all__ if name != "activation"},
+    **{name: globals()[name] for name in __all__ if name not in ("activation", "prelu")},
     "tanh": tanh,
     "clip": _clip,
 }

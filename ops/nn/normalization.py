@@ -18,13 +18,22 @@ from samediff.graph import (
     cast,
     promote,
 )
-from samediff.graph.types import as_axes, as_axis, at_least_float32, may_broadcast_to, may_equal
+from samediff.graph.types import (
+    as_axes,
+    as_axis,
+    as_int,
+    at_least_float32,
+    may_broadcast_to,
+    may_equal,
+)
 from samediff.graph.variable import Axes
-from samediff.ops.array import broadcast_to, shape, size
+from samediff.ops.array import broadcast_to, reshape, shape, size
+from samediff.ops.array.sizes import dims_of
 from samediff.ops.linear import KeepsDType
 from samediff.ops.math import rsqrt
+from samediff.ops.nn.dense import per_channel
 
-__all__ = ["batch_norm", "layer_norm"]
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
 V = SDVariable
 
@@ -100,6 +109,61 @@ def layer_norm(
     x = as_float(x)
     axes = sorted(as_axes(axis, x.ndim))
     return rescale(Normalize.of(x, axes=axes, epsilon=float(epsilon)), scale, offset)
+
+
+def rms_norm(x: Operand, scale: Operand | None = None, axis: Axes = -1, epsilon: float = 1e-5) -> V:
+    """x / sqrt(mean(x²) + epsilon) over `axis`, times `scale`, which broadcasts."""
+    x = as_float(x)
+    axes = sorted(as_axes(axis, x.ndim))
+    return rescale(Normalize.of(x, axes=axes, epsilon=float(epsilon), center=False), scale, None)
+
+
+def _rescale_channels(x: V, scale: Operand | None, offset: Operand | None) -> V:
+    def spread(given: Operand | None) -> V | None:
+        if given is None:
+            return None
+        vector = as_variable(given, x.dtype)
+        if not may_equal(vector.shape, x.shape[1:2]):
+            raise SameDiffError(
+                f"The scale and offset must be {x.shape[1:2]}, but one is {vector}."
+            )
+        return per_channel(vector, 1, x.ndim)
+
+    return rescale(x, spread(scale), spread(offset))
+
+
+def group_norm(
+    x: Operand,
+    groups: int,
+    scale: Operand | None = None,
+    offset: Operand | None = None,
+    epsilon: float = 1e-5,
+) -> V:
+    """[N, C, ...] with mean 0 and variance 1 in each example's `groups` groups of channels.
+
+    `scale` and `offset` are [C].
+    """
+    x, groups = as_float(x), as_int(groups, "groups", 1)
+    if x.ndim < 2 or (isinstance(x.shape[1], int) and x.shape[1] % groups):
+        raise SameDiffError(f"Expected [N, C, ...] with C a multiple of {groups}, but got {x}.")
+    batch, channels, *rest = dims_of(x)
+    grouped = reshape(x, [batch, groups, channels // groups, *rest])
+    y = Normalize.of(grouped, axes=range(2, grouped.ndim), epsilon=float(epsilon))
+    return _rescale_channels(reshape(y, shape(x)), scale, offset)
+
+
+def instance_norm(
+    x: Operand, scale: Operand | None = None, offset: Operand | None = None, epsilon: float = 1e-5
+) -> V:
+    """[N, C, *spatial] with mean 0 and variance 1 in each channel of each example.
+
+    `scale` and `offset` are [C].
+    """
+    x = as_float(x)
+    if x.ndim < 3:
+        raise SameDiffError(f"Expected [N, C] and at least one spatial dim, but got {x}.")
+    y = Normalize.of(x, axes=range(2, x.ndim), epsilon=float(epsilon))
+    return _rescale_channels(y, scale, offset)
 
 
 class BatchNorm(KeepsDType):
