@@ -1,0 +1,107 @@
+"""If, Loop and Scan."""
+
+from collections.abc import Callable, Sequence
+
+from samediff.errors import SameDiffError
+from samediff.graph import SDVariable, known_value, literal
+from samediff.graph.types import INT64
+from samediff.onnx.registry import Node, converter
+from samediff.onnx.values import UnknownValue, scalar
+from samediff.ops import array
+
+V = SDVariable
+Body = Callable[..., list[V]]
+
+# Exporters write a loop with no count as one with the largest integer.
+_ENDLESS = 2**31 - 1
+
+
+@converter("If")
+def branch(node: Node, condition: V, *, then_branch: Body, else_branch: Body) -> Sequence[V]:
+    if (known := known_value(condition)) is not None:
+        return then_branch() if known.item() else else_branch()
+    try:
+        return list(node.sd.cond(scalar(condition), then_branch, else_branch))
+    except UnknownValue:
+        raise
+    except SameDiffError as error:
+        # Exporters guard with If what does not fit some shapes, so one branch alone may do.
+        what = f"its branches cannot both be built ({str(error).rstrip('.')}), so its condition"
+        raise UnknownValue(condition, what) from None
+
+
+@converter("Loop")
+def loop(
+    node: Node, count: V | None = None, condition: V | None = None, *initials: V, body: Body
+) -> Sequence[V]:
+    start = literal(True) if condition is None else scalar(condition)
+    if count is not None and (known := known_value(count)) is not None and known.item() >= _ENDLESS:
+        count = None
+    wiring = node.sd.add_loop()
+    trip, going = wiring.add_recurrence(literal(0, INT64)), wiring.add_recurrence(start)
+    carries = [wiring.add_recurrence(initial) for initial in initials]
+    goes_on, *results = body(trip.output, going.output, *(each.output for each in carries))
+    trip.set_next(trip.output + 1)
+    going.set_next(scalar(goes_on))
+    for carry, following in zip(carries, results, strict=False):
+        carry.set_next(following)
+
+    stays_true = goes_on is going.output or bool(known_value(goes_on))
+    stops_early = count is None or (condition is not None and not stays_true)
+    stacked = results[len(carries) :]
+    if stops_early and any(node.outputs[len(carries) :]):
+        raise SameDiffError(
+            "it stacks outputs and ends by a condition, so their length depends on the data. "
+            "Export the loop with a trip count alone, or carry a buffer of a fixed size"
+        )
+    if stops_early:
+        wiring.add_trip_limit(going.output, "while")
+    if count is not None:
+        trips = node.sd.math.maximum(scalar(count), 0)
+        wiring.add_trip_limit(trips if stops_early else array.where(start, trips, 0), "count")
+    finals = [wiring.add_loop_output(each.output) for each in carries]
+    return finals + [wiring.add_loop_output(y, "concatenate") for y in stacked if not stops_early]
+
+
+@converter("Scan")
+def scan(
+    node: Node,
+    *inputs: V,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> Sequence[V]:
+    if node.opset < 9:
+        raise SameDiffError(
+            "its form before opset 9 is not supported; onnx.version_converter updates it"
+        )
+    n = len(inputs) - num_scan_inputs
+
+    def step(carries: list[V], slices: list[V]) -> tuple[list[V], list[V]]:
+        results = body(*carries, *slices)
+        return results[:n], results[n:]
+
+    def directed(x: V, i: int, directions: Sequence[int]) -> V:
+        return array.flip(x, 0) if directions and directions[i] else x
+
+    sequences = [
+        directed(
+            array.moveaxis(x, scan_input_axes[i] if scan_input_axes else 0, 0),
+            i,
+            scan_input_directions,
+        )
+        for i, x in enumerate(inputs[n:])
+    ]
+    finals, stacked = node.sd.scan(step, list(inputs[:n]), sequences)
+    outputs = [
+        array.moveaxis(
+            directed(y, i, scan_output_directions),
+            0,
+            scan_output_axes[i] if scan_output_axes else 0,
+        )
+        for i, y in enumerate(stacked)
+    ]
+    return [*finals, *outputs]

@@ -1,0 +1,156 @@
+"""RNN, GRU and LSTM, each as one scan per direction."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from samediff.errors import SameDiffError, choice
+from samediff.graph import SDVariable
+from samediff.onnx.registry import Node, converter
+from samediff.ops import array, math, nn
+
+V = SDVariable
+Activation = Callable[[V], V]
+
+# Each with how many of alpha and beta it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., V], int]] = {
+    "affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, 2),
+    "elu": (nn.elu, 1),
+    "hardsigmoid": (nn.hard_sigmoid, 2),
+    "leakyrelu": (nn.leaky_relu, 1),
+    "relu": (nn.relu, 0),
+    "scaledtanh": (nn.scaled_tanh, 2),
+    "sigmoid": (nn.sigmoid, 0),
+    "softplus": (nn.softplus, 0),
+    "softsign": (nn.softsign, 0),
+    "tanh": (math.tanh, 0),
+    "thresholdedrelu": (nn.thresholded_relu, 1),
+}
+_USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+
+
+class _Cell(NamedTuple):
+    """One direction's step. `inflow` is the step's input times the input weights, with their bias."""
+
+    weights: V  # [hidden, gates * hidden]
+    bias: V | None
+    peepholes: V | None
+    activations: Sequence[Activation]
+    clip: float | None
+    variant: bool  # a GRU's linear_before_reset, or an LSTM's input_forget
+
+    def gate(self, activation: int, x: V) -> V:
+        return self.activations[activation](math.clip(x, -self.clip, self.clip) if self.clip else x)
+
+    def rnn(self, inflow: V, h: V) -> list[V]:
+        return [self.gate(0, inflow + nn.linear(h, self.weights, self.bias))]
+
+    def gru(self, inflow: V, h: V) -> list[V]:
+        x_update, x_reset, x_new = array.split(inflow, 3, -1)
+        h_update, h_reset, h_new = array.split(nn.linear(h, self.weights, self.bias), 3, -1)
+        update, reset = self.gate(0, x_update + h_update), self.gate(0, x_reset + h_reset)
+        if self.variant:
+            h_new = reset * h_new
+        else:
+            bias = None if self.bias is None else array.split(self.bias, 3)[2]
+            h_new = nn.linear(reset * h, array.split(self.weights, 3, -1)[2], bias)
+        return [(1 - update) * self.gate(1, x_new + h_new) + update * h]
+
+    def lstm(self, inflow: V, h: V, c: V) -> list[V]:
+        def peeping(gate: V, part: int, cell: V) -> V:
+            return (
+                gate
+                if self.peepholes is None
+                else gate + array.split(self.peepholes, 3)[part] * cell
+            )
+
+        i, o, f, new = array.split(inflow + nn.linear(h, self.weights, self.bias), 4, -1)
+        i = self.gate(0, peeping(i, 0, c))
+        f = 1 - i if self.variant else self.gate(0, peeping(f, 2, c))
+        c = f * c + i * self.gate(1, new)
+        return [self.gate(0, peeping(o, 1, c)) * self.activations[2](c), c]
+
+
+def _activations(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> list[Activation]:
+    """The functions; each takes the next alpha and beta, if it has such parameters."""
+    supply = {"alpha": iter(alphas), "beta": iter(betas)}
+    functions: list[Activation] = []
+    for name in names:
+        function, count = _ACTIVATIONS[choice("activation", name, _ACTIVATIONS)]
+        given = {key: next(supply[key], None) for key in list(supply)[:count]}
+        functions.append(
+            functools.partial(function, **{k: v for k, v in given.items() if v is not None})
+        )
+    return functions
+
+
+def _run(
+    step: Callable[..., list[V]], inflows: V, initials: list[V], lengths: V | None, reverse: bool
+) -> Any:
+    """The final states and each step's output. Past its length, a sequence keeps its state."""
+
+    def body(states: list[V], slices: tuple[V, V | None]) -> tuple[list[V], V]:
+        inflow, is_live = slices
+        following = step(inflow, *states)
+        if is_live is None:
+            return following, following[0]
+        kept = [array.where(is_live, new, old) for new, old in zip(following, states, strict=True)]
+        return kept, array.where(is_live, following[0], 0)
+
+    live = (
+        None
+        if lengths is None
+        else (array.arange(array.size(inflows, 0))[:, None] < lengths)[..., None]
+    )
+    return inflows.sd.scan(body, initials, (inflows, live), reverse=reverse)
+
+
+@converter("GRU", "LSTM", "RNN")
+def recurrent(
+    node: Node,
+    x: V,
+    input_weights: V,
+    weights: V,
+    biases: V | None = None,
+    lengths: V | None = None,
+    initial_h: V | None = None,
+    initial_c: V | None = None,
+    peepholes: V | None = None,
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+) -> Sequence[V]:
+    orders = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+    reverses, usual = orders[choice("direction", direction, orders)], _USUAL[node.op_type]
+    if hidden_size and isinstance(weights.shape[2], int) and hidden_size != weights.shape[2]:
+        raise SameDiffError(f"its hidden_size is {hidden_size}, but its weights are {weights}")
+    functions = _activations(activations or usual * 2, activation_alpha, activation_beta)
+    x = array.swapaxes(x, 0, 1) if layout else x
+    zeros = array.zeros([array.size(x, 1), array.size(weights, 2)], x.dtype)
+    given = [initial_h, initial_c] if node.op_type == "LSTM" else [initial_h]
+    runs = []
+    for d, reverse in enumerate(reverses):
+        input_bias, bias = (None, None) if biases is None else array.split(biases[d], 2)
+        cell = _Cell(
+            weights[d].T,
+            bias,
+            None if peepholes is None else peepholes[d],
+            functions[d * len(usual) :],
+            clip,
+            bool(input_forget or linear_before_reset),
+        )
+        initials = [zeros if each is None else each[:, d] if layout else each[d] for each in given]
+        inflows = nn.linear(x, input_weights[d].T, input_bias)
+        runs.append(_run(getattr(cell, node.op_type.lower()), inflows, initials, lengths, reverse))
+    y = array.stack([outputs for _, outputs in runs], 1)
+    finals = [array.stack([states[i] for states, _ in runs], layout) for i in range(len(given))]
+    return [y.transpose(2, 0, 1, 3) if layout else y, *finals]

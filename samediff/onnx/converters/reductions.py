@@ -1,0 +1,109 @@
+"""Reductions, running sums, and products of matrices."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from samediff.graph import SDVariable, cast, literal
+from samediff.graph.types import BOOL, FLOAT64, FLOATS, as_axes, as_axis, at_least_float32
+from samediff.onnx.registry import Node, converter
+from samediff.onnx.values import Integers, fixed_integers
+from samediff.ops import array, linalg, math
+from samediff.ops.math.reductions import safe_sqrt
+
+V = SDVariable
+
+
+def _wide(x: V) -> V:
+    return cast(x, at_least_float32(x.dtype) if x.dtype in FLOATS else FLOAT64)
+
+
+def _extreme(reduce: Callable[..., V], is_largest: bool) -> Callable[..., V]:
+    """A reduction that gives the far end of the dtype's range for no elements."""
+
+    def apply(x: V, axes: Sequence[int], keepdims: bool) -> V:
+        if all(x.shape[axis] != 0 for axis in axes):
+            return reduce(x, axes, keepdims)
+        if x.dtype in FLOATS:
+            ends: tuple[float, float] = np.inf, -np.inf
+        else:
+            ends = (
+                (True, False) if x.dtype == BOOL else (np.iinfo(x.dtype).max, np.iinfo(x.dtype).min)
+            )
+        return array.broadcast_to(
+            literal(ends[is_largest], x.dtype), array.shape(x.sum(axes, keepdims))
+        )
+
+    return apply
+
+
+def _log_sum_exp(x: V, axes: Sequence[int], keepdims: bool) -> V:
+    is_empty = any(x.shape[axis] == 0 for axis in axes)
+    return math.log(x.sum(axes, keepdims)) if is_empty else math.logsumexp(_wide(x), axes, keepdims)
+
+
+_REDUCTIONS: dict[str, Callable[..., V]] = {
+    "ReduceL1": lambda x, *how: math.sum(abs(x), *how),
+    "ReduceL2": lambda x, *how: safe_sqrt(math.sum(math.square(_wide(x)), *how)),
+    "ReduceLogSum": lambda x, *how: math.log(math.sum(_wide(x), *how)),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": _extreme(math.max, is_largest=True),
+    "ReduceMean": lambda x, *how: math.mean(x if x.dtype in FLOATS else _wide(x), *how),
+    "ReduceMin": _extreme(math.min, is_largest=False),
+    "ReduceProd": math.prod,
+    "ReduceSum": math.sum,
+    "ReduceSumSquare": lambda x, *how: math.sum(math.square(x), *how),
+}
+
+
+@converter(*_REDUCTIONS)
+def reduce(
+    node: Node, x: V, axes: Integers = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> V:
+    given = [] if isinstance(axes, V) and axes.shape == (0,) else fixed_integers(axes, "its axes")
+    chosen = as_axes(given if given or noop_with_empty_axes else None, x.ndim)
+    return cast(_REDUCTIONS[node.op_type](x, chosen, bool(keepdims)), x.dtype)
+
+
+@converter("ArgMax", "ArgMin")
+def arg_extreme(
+    node: Node, x: V, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> V:
+    find = math.argmax if node.op_type == "ArgMax" else math.argmin
+    if select_last_index:
+        return array.size(x, axis) - 1 - find(array.flip(x, axis), axis, bool(keepdims))
+    return find(x, axis, bool(keepdims))
+
+
+@converter("CumProd", "CumSum")
+def cumulative(node: Node, x: V, axis: V, *, exclusive: int = 0, reverse: int = 0) -> V:
+    (along,) = fixed_integers(axis, "its axis")
+    accumulate = math.cumsum if node.op_type == "CumSum" else math.cumprod
+    return cast(accumulate(x, as_axis(along, x.ndim), bool(exclusive), bool(reverse)), x.dtype)
+
+
+@converter("MatMul")
+def matmul(node: Node, a: V, b: V) -> V:
+    return a @ b
+
+
+@converter("Gemm")
+def gemm(
+    node: Node, a: V, b: V, c: V | None = None,
+    *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0,
+) -> V:  # fmt: skip
+    y = (a.T if transA else a) @ (b.T if transB else b)
+    y = y if alpha == 1 else alpha * y
+    if c is not None and beta != 0:
+        y = y + (c if beta == 1 else beta * c)
+    return cast(y, a.dtype)
+
+
+@converter("Einsum")
+def einsum(node: Node, *operands: V, equation: str) -> V:
+    return linalg.einsum(equation, *operands)
+
+
+@converter("Det")
+def det(node: Node, x: V) -> V:
+    return linalg.det(x)

@@ -1,0 +1,217 @@
+"""Builds an ONNX model's nodes in a graph."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import onnx
+
+from samediff.errors import SameDiffError, first_line
+from samediff.graph import SDVariable, VariableType
+from samediff.graph.context import next_serial
+from samediff.graph.types import HostArray
+from samediff.onnx import definitions
+from samediff.onnx.definitions import Opsets, title
+from samediff.onnx.files import Model, Source, read_model
+from samediff.onnx.registry import CONVERTERS, Node, canonical
+from samediff.onnx.support import check_support
+from samediff.onnx.tensors import declared_shape, dtype_of, read_tensor
+from samediff.onnx.weights import Role, Roles
+from samediff.ops.array import identity
+
+if TYPE_CHECKING:
+    from samediff.samediff import SameDiff
+
+Values = Sequence[SDVariable | None]
+
+
+def import_model(sd: SameDiff, source: Source) -> list[SDVariable]:
+    """Adds a model to `sd`, with the names of its tensors, and gives its outputs."""
+    model = read_model(source)
+    check_support(model.proto)
+    return sd._build(_Importer(sd, model).run)
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What the nodes of one graph or function can see."""
+
+    opsets: Opsets
+    values: ChainMap[str, SDVariable | None] = field(default_factory=ChainMap)
+    arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    callers: tuple[str, ...] = ()
+
+    def find(self, name: str) -> SDVariable | None:
+        if name and name not in self.values:
+            raise SameDiffError(
+                f"nothing before it computes {name!r}. The model is damaged, or its nodes are out "
+                "of order; onnx.checker.check_model tells more"
+            )
+        return self.values.get(name)
+
+    def results(self, graph: onnx.GraphProto) -> list[SDVariable]:
+        if missing := [y.name for y in graph.output if self.values.get(y.name) is None]:
+            raise SameDiffError(
+                f"No node computes the output {missing[0]!r}. Export the model again."
+            )
+        return [y for output in graph.output if (y := self.values[output.name]) is not None]
+
+
+class _Importer:
+    def __init__(self, sd: SameDiff, model: Model) -> None:
+        self.sd, self.model, self.graph = sd, model, model.proto.graph
+        self.functions = definitions.local_functions(model.proto)
+        self.roles = Roles(self.graph)
+
+    def run(self) -> list[SDVariable]:
+        scope = _Scope(definitions.opsets_of(self.model.proto))
+        stored = self._initializers(self.graph)
+        for value in self.graph.input:
+            if value.name not in stored:
+                dtype = dtype_of(value.type.tensor_type.elem_type)
+                scope.values[value.name] = self.sd.placeholder(
+                    value.name, declared_shape(value), dtype
+                )
+        scope.values.update({name: self._hold(name, array) for name, array in stored.items()})
+        for node in self.graph.node:
+            if self._is_merged_weight(node, stored):
+                scope.values[node.output[0]] = self._hold(node.output[0], stored[node.input[0]])
+            else:
+                self._add_named(node, scope)
+        return scope.results(self.graph)
+
+    def _initializers(self, graph: onnx.GraphProto) -> dict[str, HostArray]:
+        arrays = {t.name: read_tensor(t, self.model.path) for t in graph.initializer}
+        return arrays | {
+            t.values.name: read_tensor(t, self.model.path) for t in graph.sparse_initializer
+        }
+
+    def _hold(self, name: str, array: HostArray) -> SDVariable:
+        role = self.roles.of(name, array)
+        kind = VariableType.CONSTANT if role is Role.CONSTANT else VariableType.VARIABLE
+        # Sibling subgraphs may each have an initializer of one name.
+        variable = self.sd._holding(
+            array, kind, None if self.sd._names.prefix + name in self.sd else name
+        )
+        variable._is_state = role is Role.STATISTIC
+        return variable
+
+    def _is_merged_weight(self, node: onnx.NodeProto, stored: Mapping[str, HostArray]) -> bool:
+        """torch writes a parameter that happens to equal another as an Identity of that one."""
+        is_copy = node.op_type == "Identity" and node.input[0] in stored
+        return is_copy and self.model.proto.producer_name == "pytorch"
+
+    def _add_named(self, node: onnx.NodeProto, scope: _Scope) -> None:
+        """Adds a node of the main graph, whose outputs keep their names."""
+        since = next_serial()
+        with self.sd.name_scope(title(node)):
+            self._add([node], scope)
+        for name in filter(None, node.output):
+            y = scope.values[name]
+            assert y is not None
+            if y.op is not None and y.op.op_name == "literal":
+                y = self.sd._holding(y.op.attributes["value"], VariableType.CONSTANT, None)
+            elif y._serial < since or y.op is None or y.name in node.output:
+                y = identity(y)
+            scope.values[name] = y.rename(name)
+
+    def _add(self, nodes: Iterable[onnx.NodeProto], scope: _Scope) -> None:
+        for node in nodes:
+            try:
+                outputs = dict(zip(node.output, self._convert(node, scope), strict=False))
+                for name in filter(None, node.output):
+                    if not isinstance(outputs.get(name), SDVariable):
+                        raise SameDiffError(f"its output {name!r} is not supported")
+                    scope.values[name] = outputs[name]
+            except SameDiffError as error:
+                error.args = (_failure(node, str(error)),)
+                raise
+            except Exception as error:
+                reason = f"{type(error).__name__}: {first_line(error)}"
+                raise SameDiffError(_failure(node, reason)) from error
+
+    def _convert(self, node: onnx.NodeProto, scope: _Scope) -> Values:
+        node, domain = _with_arguments(node, scope.arguments), canonical(node.domain)
+        opset, inputs = scope.opsets.get(domain, 1), [scope.find(name) for name in node.input]
+        if function := CONVERTERS.get((domain, node.op_type)):
+            while inputs and inputs[-1] is None:
+                inputs.pop()
+            attributes = {each.name: self._decode(each, scope) for each in node.attribute}
+            result = function(
+                Node(self.sd, node.op_type, opset, tuple(node.output)), *inputs, **attributes
+            )
+            return result if isinstance(result, list | tuple) else [result]  # type: ignore[list-item]
+        if body := self.functions.get(definitions.call_key(node)):
+            return self._call(body, node, inputs, scope)
+        schema = definitions.find_schema(domain, node.op_type, opset)
+        if schema is None or not definitions.body_versions(schema):
+            raise SameDiffError("this op is not supported")
+        return self._call(
+            definitions.standard_body(schema, node, inputs, opset), node, inputs, scope
+        )
+
+    def _call(
+        self, body: onnx.FunctionProto, node: onnx.NodeProto, inputs: Values, outer: _Scope
+    ) -> Values:
+        name = ":".join(definitions.call_key(node))
+        if name in outer.callers:
+            raise SameDiffError("its function calls itself, which ONNX forbids")
+        scope = _Scope(
+            {**outer.opsets, **definitions.opsets_of(body)},
+            ChainMap(dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))),
+            {each.name: each for each in (*body.attribute_proto, *node.attribute)},
+            (*outer.callers, name),
+        )
+        self._add(body.node, scope)
+        return [scope.values.get(name) for name in body.output]
+
+    def _decode(self, attribute: onnx.AttributeProto, scope: _Scope) -> Any:
+        def decode(value: Any) -> Any:
+            if isinstance(value, list):
+                return [decode(item) for item in value]
+            if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+                return read_tensor(value, self.model.path)
+            if isinstance(value, onnx.GraphProto):
+                return self._as_function(value, scope)
+            return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+        return decode(onnx.helper.get_attribute_value(attribute))
+
+    def _as_function(self, graph: onnx.GraphProto, outer: _Scope) -> Any:
+        def build(*inputs: SDVariable) -> list[SDVariable]:
+            if len(inputs) != len(graph.input):
+                raise SameDiffError(
+                    f"its subgraph takes {len(graph.input)} inputs, not {len(inputs)}"
+                )
+            scope = replace(outer, values=outer.values.new_child())
+            scope.values.update({k: self._hold(k, v) for k, v in self._initializers(graph).items()})
+            scope.values.update(zip((value.name for value in graph.input), inputs, strict=True))
+            self._add(graph.node, scope)
+            return scope.results(graph)
+
+        return build
+
+
+def _with_arguments(
+    node: onnx.NodeProto, arguments: Mapping[str, onnx.AttributeProto]
+) -> onnx.NodeProto:
+    """A function's node, with the caller's attributes in place of the references to them."""
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    bound = onnx.NodeProto()
+    bound.CopyFrom(node)
+    del bound.attribute[:]
+    for attribute in node.attribute:
+        given = arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if given is not None:
+            bound.attribute.append(given)
+            bound.attribute[-1].name = attribute.name
+    return bound
+
+
+def _failure(node: onnx.NodeProto, reason: str) -> str:
+    ending = "" if reason.endswith((".", "?")) else "."
+    return f"Cannot import the {node.op_type} node {title(node)!r}: {reason}{ending}"

@@ -1,0 +1,64 @@
+"""The converters, by the ONNX op that each one builds."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+from samediff.errors import SameDiffError
+from samediff.graph import SDVariable
+
+if TYPE_CHECKING:
+    from samediff.samediff import SameDiff
+
+Converter: TypeAlias = Callable[..., SDVariable | Sequence[SDVariable | None]]
+C = TypeVar("C", bound=Converter)
+
+CONVERTERS: dict[tuple[str, str], Converter] = {}
+
+
+@dataclass(frozen=True)
+class Node:
+    """The ONNX node that a converter is building.
+
+    Attributes:
+        sd: The graph to build in.
+        op_type: The op's name in ONNX.
+        opset: The version of the op's domain that the model uses.
+        outputs: The names of its outputs; "" for one that the model leaves out.
+    """
+
+    sd: SameDiff
+    op_type: str
+    opset: int
+    outputs: tuple[str, ...]
+
+
+def converter(*op_types: str, domain: str = "") -> Callable[[C], C]:
+    """A decorator that makes a function the converter of these ONNX ops.
+
+    The function takes the `Node`, then the inputs (None for one left out), then the attributes by
+    keyword. It returns a variable, or one per output. An attribute that it does not take is an
+    error. A graph attribute arrives as a function from a subgraph's inputs to its outputs.
+    """
+    if not op_types or not all(isinstance(op_type, str) for op_type in op_types):
+        raise SameDiffError('Name the op to convert: @converter("MyOp", domain="com.example").')
+
+    def register(function: C) -> C:
+        CONVERTERS.update({(canonical(domain), op_type): function for op_type in op_types})
+        return function
+
+    return register
+
+
+def canonical(domain: str) -> str:
+    """The one spelling of a domain; the standard one has two."""
+    return "" if domain == "ai.onnx" else domain
+
+
+def takes_attribute(function: Converter, name: str) -> bool:
+    """Whether a converter handles an attribute."""
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    return any(p.name == name or p.kind is p.VAR_KEYWORD for p in parameters)
