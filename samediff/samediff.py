@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from samediff import layers as layer_functions
 from samediff.compiler import CompilerOptions
 from samediff.compiler.runner import Runner
+from samediff.compiler.to_jax import to_jax
+from samediff.diagnostics.blockers import GradientReport, explain_gradient
+from samediff.diagnostics.non_finite import NonFinite, default_targets, find_non_finite
 from samediff.display.summary import summarise
 from samediff.errors import SameDiffError
 from samediff.graph import Dim, DTypeLike, Operand, SDVariable, VariableType
@@ -16,6 +19,8 @@ from samediff.graph.graph import Namespace
 from samediff.graph.traversal import leaves
 from samediff.graph.types import HostArray
 from samediff.graph.variable import Feeds
+from samediff.inference import Engine
+from samediff.inference.plan import Plan, Settings
 from samediff.layers.initializers import Initializer
 from samediff.layers.weights import make_variable, set_frozen
 from samediff.ops.control import functional
@@ -26,7 +31,9 @@ from samediff.storage import graphs
 from samediff.storage.container import PathLike, read_file, write_file
 from samediff.storage.documents import interpreting
 from samediff.storage.weights import load_weights, save_weights
-from samediff.training import History, TrainingConfig
+from samediff.training import History, Listener, TrainingConfig
+from samediff.training.evaluation import Evaluator, Metrics
+from samediff.training.fitting import Fit
 from samediff.training.trainer import Trainer
 
 Named = str | SDVariable
@@ -45,9 +52,9 @@ class SameDiff(OpGraph):
         super().__init__(seed, dtype)
         vars(self)["layers"] = Namespace(self, layer_functions)
         self._losses: tuple[SDVariable, ...] = ()
-        self._trainer: Trainer | None = None
         self._gradients: dict[tuple[SDVariable, ...], Sequence[SDVariable]] = {}
         self._runner = Runner(self, CompilerOptions())
+        self._trainer = Trainer(self)
 
     # Building
 
@@ -183,21 +190,140 @@ class SameDiff(OpGraph):
         """Undoes `freeze`; with no names, for every variable."""
         set_frozen(self, _flat(names) or [v for v in self.variables() if v._frozen], False)
 
+    def explain_gradient(self, loss: Named, variable: Named) -> GradientReport:
+        """Says whether a gradient of `loss` reaches `variable` and, if not, what blocks it and where."""
+        return self._build(explain_gradient, self[loss], self[variable])
+
+    def find_non_finite(
+        self, feeds: Feeds | None = None, *outputs: Named | Sequence[Named], training: bool = False
+    ) -> NonFinite | None:
+        """The first node that makes a NaN or an infinity, inside loops too; None if none does.
+
+        With no `outputs` it runs the loss and its gradients, or with no loss the whole graph.
+        """
+        targets = self._find(outputs, "output") if outputs else self._build(default_targets, self)
+        return find_non_finite(targets, feeds, training, self.compiler_options)
+
+    def to_jax(
+        self, inputs: Sequence[Named], outputs: Named | Sequence[Named], *, training: bool = False
+    ) -> Callable[..., Any]:
+        """A pure JAX function from one array per input to `outputs`; a list for a list.
+
+        Any variable may be an input, weights too; the others keep their present values. It works
+        under `jax.jit`, `jax.vmap` and `jax.grad`, with this graph's gradient rules. If it draws
+        random numbers it takes `key=`. It cannot raise, so indices are not checked.
+        """
+        sources = [self[name] for name in _flat([inputs])]
+        function = to_jax(sources, self._find([outputs], "output"), training, self.compiler_options)
+        if isinstance(outputs, list | tuple):
+            return function
+        return lambda *arrays, key=None: function(*arrays, key=key)[0]
+
+    # Serving
+
+    def build_engine(
+        self,
+        outputs: Named | Sequence[Named],
+        profiles: Sequence[Mapping[Any, Any]] | None = None,
+        precision: str = "float32",
+        *,
+        tf32: bool | None = None,
+        layer_precisions: Mapping[Named, str] | None = None,
+        shapes: Sequence[Mapping[Any, Any]] = (),
+        batch_dim: str | None = None,
+        refittable: bool = False,
+        exclusive_profiles: bool = False,
+        checks: bool = True,
+    ) -> Engine:
+        """A snapshot of `outputs` in inference mode, fused and compiled for serving.
+
+        Args:
+            profiles: Each gives every dynamic input a (min, opt, max) of shapes, or of values if
+                those decide shapes. `opt` is compiled now. With none, any shape is accepted.
+            precision: "float32", "float16" or "bfloat16". Inputs and outputs keep their dtypes.
+            tf32: Whether float32 products may use TF32; by default, as in `compiler_options`.
+            layer_precisions: The precisions of nodes or scopes that are to differ.
+            shapes: More sets of input shapes to compile now.
+            batch_dim: A dim's name. A few of its sizes are compiled, and requests are padded.
+            refittable: Whether `refit` may change the weights, which are else compiled in.
+            exclusive_profiles: Whether a profile serves one context at a time, as in TensorRT 8.
+            checks: Whether an index out of range is an error.
+        """
+        variables, options = self._find([outputs], "output"), self.compiler_options
+        settings = Settings(
+            outputs=[variable.name for variable in variables],
+            profiles=profiles,
+            precision=precision,
+            layer_precisions={
+                k if isinstance(k, str) else k.name: v for k, v in (layer_precisions or {}).items()
+            },
+            shapes=shapes,
+            batch_dim=batch_dim,
+            refittable=refittable,
+            exclusive_profiles=exclusive_profiles,
+            checks=checks,
+            tf32=options.tf32 if tf32 is None else tf32,
+            disabled_passes=sorted(options.disabled_passes),
+            tune_xla=options.tune_xla,
+            cache_size=options.cache_size,
+        )
+        return Engine(Plan.of(variables, settings))
+
     # Training
 
-    def set_training_config(self, config: TrainingConfig) -> None:
-        """Says how to train. The optimiser starts afresh."""
-        self._trainer = Trainer(self, config)
+    def set_training_config(self, config: TrainingConfig, *, resume: bool | None = None) -> None:
+        """Says how to train.
+
+        With `resume` the optimiser keeps its state, which must suit the new one; without, it starts
+        afresh. By default it resumes the first time after `load`, and only then.
+        """
+        self._trainer.configure(config, resume)
 
     def fit(
-        self, data: Feeds, epochs: int = 1, batch_size: int | None = None, shuffle: bool = True
+        self,
+        data: Any,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        *,
+        validation: Any = None,
+        metrics: Metrics = (),
+        listeners: Listener | Iterable[Listener] = (),
     ) -> History:
-        """Trains on arrays with one row per example, keyed like feeds."""
-        return self._required_trainer().fit(data, epochs, batch_size, shuffle)
+        """Trains for `epochs` more epochs, of which the first may be one that was cut short.
+
+        `data` is a dict of arrays with one row per example, keyed like feeds, which is cut into
+        batches and shuffled. Or it is an iterable of batches, or a function that gives one.
+        `validation` is data too, scored by the loss and `metrics` after each epoch.
+        """
+        arguments = data, epochs, batch_size, shuffle, validation, metrics, listeners
+        return Fit(self._trainer, *arguments).run()
 
     def train_step(self, feeds: Feeds | None = None) -> Any:
-        """Makes one update. Gives the loss before it, without waiting for the device."""
-        return self._required_trainer().step(feeds)
+        """Makes one update, and gives the loss before it.
+
+        If every feed is on the device, it gives a JAX array without waiting for the step, and a
+        loss that is not finite raises from the next call.
+        """
+        return self._trainer.train_step(feeds)
+
+    def evaluate(
+        self, data: Any, metrics: Metrics = (), batch_size: int | None = None
+    ) -> dict[str, Any]:
+        """The mean "loss" per example and each metric, in inference mode, on data as for `fit`."""
+        return Evaluator(self, data, metrics, batch_size)()
+
+    @property
+    def step_count(self) -> int:
+        """How many training steps the graph has made, those before it was saved included."""
+        self._trainer.settle()
+        return int(self._trainer.position.steps)
+
+    @property
+    def epoch_count(self) -> int:
+        """How many epochs it has finished."""
+        self._trainer.settle()
+        return self._trainer.epochs
 
     # Files
 
@@ -205,7 +331,8 @@ class SameDiff(OpGraph):
         """Writes the graph, its weights and the state of training to one file, atomically."""
         graph, tensors = graphs.encode([self._entropy, *self.variables(), *self._losses])
         losses = graph["outputs"][len(graph["outputs"]) - len(self._losses) :]
-        write_file(path, "graph", {"graph": graph | {"outputs": losses}}, tensors)
+        document = {"graph": graph | {"outputs": losses}, "training": self._trainer.encode(tensors)}
+        write_file(path, "graph", document, tensors)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -218,6 +345,7 @@ class SameDiff(OpGraph):
         with interpreting(str(path)):
             if losses := graphs.decode(sd, document["graph"], tensors):
                 sd.set_loss_variables(losses)
+            sd._trainer.decode(document["training"], tensors)
         return sd
 
     def save_weights(self, path: PathLike) -> None:
@@ -235,7 +363,7 @@ class SameDiff(OpGraph):
 
     @classmethod
     def from_onnx(cls, model: str | os.PathLike[str] | bytes | Any, seed: int = 0) -> Self:
-        """The graph of an ONNX file or `onnx.ModelProto`, with its names. Needs the extra `onnx`."""
+        """The graph of an ONNX file or `onnx.ModelProto`, with its names. Needs `onnx`."""
         from samediff.onnx import import_model
 
         sd = cls(seed)
@@ -243,7 +371,7 @@ class SameDiff(OpGraph):
         return sd
 
     def to_onnx(self, outputs: Sequence[Named]) -> Any:
-        """An `onnx.ModelProto` that computes `outputs` in inference mode. Needs the extra `onnx`."""
+        """An `onnx.ModelProto` that computes `outputs` in inference mode. Needs `onnx`."""
         from samediff.onnx import export_model
 
         return export_model(self._find([outputs], "output"))
@@ -260,8 +388,7 @@ class SameDiff(OpGraph):
         if self._runner.signatures:
             self._runner = Runner(self, self._runner.options)
         self._gradients.clear()
-        if self._trainer:
-            self._trainer.forget_programs()
+        self._trainer.forget_programs()
 
     def _find(self, names: Iterable[Named | Sequence[Named]], what: str) -> tuple[SDVariable, ...]:
         variables = tuple(self[name] for name in _flat(names))
@@ -273,14 +400,6 @@ class SameDiff(OpGraph):
         if not self._losses:
             raise SameDiffError("The graph has no loss. Call sd.set_loss_variables(loss) first.")
         return self._losses
-
-    def _required_trainer(self) -> Trainer:
-        if self._trainer is None:
-            raise SameDiffError(
-                "The graph has no training config. First call "
-                "sd.set_training_config(TrainingConfig(optimizer=optax.adam(1e-3)))."
-            )
-        return self._trainer
 
 
 def _flat(names: Iterable[Any]) -> list[Named]:

@@ -1,1 +1,1 @@
-"""The file format, which docs/file-format.md specifies: JSON and tensors in one safetensors file."""
+"""The file format of docs/file-format.md: JSON and tensors in one safetensors file."""

@@ -1,122 +1,204 @@
-"""The compiled training step: forward, backward and update in one executable."""
+"""The compiled training step: forward, backward and a guarded update in one executable."""
 
-import warnings
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from samediff.compiler import CompilerOptions
-from samediff.compiler.lowering import Lowering
-from samediff.compiler.passes import BEFORE_GRADIENTS, optimise
-from samediff.compiler.specialise import Program, Signature, simplify
 from samediff.compiler.xla import compile_function
-from samediff.errors import SameDiffError
-from samediff.graph import SDVariable, VariableType
-from samediff.graph.autodiff import gradients
-from samediff.graph.body import merge_siblings_everywhere
-from samediff.graph.context import deriving
-from samediff.graph.traversal import nested_ops
-from samediff.ops.array import zeros_like
-from samediff.ops.training_mode import TrackAverage
-from samediff.training.config import TrainingConfig
+from samediff.graph import SDVariable
+from samediff.graph.traversal import sorted_ops
+from samediff.graph.types import at_least_float32, element_count
+from samediff.ops.random.keys import as_key
+from samediff.training.ledger import GRADIENT_NOT_FINITE, LOSS_NOT_FINITE, Ledger
+from samediff.training.objective import Differentiated
+from samediff.training.optimiser import Optimiser, Weights, select
+from samediff.training.placement import Placement
+
+STEP_STREAM = 1
+IDLE = -1  # in place of row numbers, marks a step that is to do nothing
+
+MOST_STEPS_PER_CALL = 32
+MOST_UNROLLED_STEPS, MOST_UNROLLED_NODES = 8, 1200
+# A step that writes more elements than this keeps the device busy for longer than a call takes.
+HEAVY_STEP = 100_000_000
+CALL_COST = 1.5  # in light steps
 
 
-class State(NamedTuple):
-    """What a step changes. Its buffers are donated, so the step works in place."""
+class Arguments(NamedTuple):
+    """What a call takes. The first two are donated, so the step works in place."""
 
-    weights: dict[str, jax.Array]
-    statistics: dict[str, jax.Array]
-    optimizer: Any
+    variables: list[jax.Array]  # the weights, then the running statistics
+    slots: list[jax.Array]
+    fixed: list[jax.Array]
+    ledger: jax.Array
+    tally: jax.Array  # the ledger whose tally to go on with
+    feeds: list[Any]
+    # If given, `feeds` hold the whole data set, and this the row numbers of a batch for each step.
+    rows: Any
 
 
-class Objective:
-    """The losses in training mode, and the variables that a step changes."""
+class Chunking(NamedTuple):
+    """How many steps one call makes, and how many of them one trip of its loop."""
 
-    def __init__(self, losses: Sequence[SDVariable]) -> None:
-        sd = losses[0].sd
-        self.signature = Signature(program := Program.of(losses, training=True))
-        candidates = {leaf: x for leaf, x in program.leaves().items() if x.trainable}
-        found = gradients(program.outputs, list(candidates))
-        self.weights = {
-            x.name: x for x, g in zip(candidates.values(), found, strict=True) if g is not None
-        }
-        tracked = (
-            sd[op.state] for op in nested_ops(program.outputs) if isinstance(op, TrackAverage)
-        )
-        self.statistics = {
-            x.name: x for x in tracked if x.kind is VariableType.VARIABLE and not x._frozen
-        }
-        if not self.weights:
-            raise SameDiffError(
-                "No gradient reaches a trainable variable. Ask sd.explain_gradient(loss, w) why."
-            )
-        if unreached := [
-            x.name for x in sd.variables() if x.trainable and x.name not in self.weights
-        ]:
-            warnings.warn(
-                f"No gradient reaches {', '.join(unreached)}, so training leaves them as they are.",
-                stacklevel=5,
-            )
+    length: int = 1
+    unroll: int = 1
+
+
+def chunking_for(program: Differentiated, span: int) -> Chunking:
+    """The cheapest way to make `span` steps with one executable, whose last call may idle."""
+    ops = sorted_ops(program.program.outputs)
+    written = sum(element_count(output.shape) or 0 for op in ops for output in op.outputs)
+    if written > HEAVY_STEP or any(op.bodies for op in ops):
+        return Chunking()
+    nodes = len(ops) + 10 * len(program.objective.weights)
+    widest = max(1, min(MOST_UNROLLED_STEPS, MOST_UNROLLED_NODES // nodes))
+
+    def cost(option: Chunking) -> float:
+        trips = option.length // option.unroll
+        return math.ceil(span / option.length) * (CALL_COST + option.length + trips / 4)
+
+    options = (
+        Chunking(length, unroll)
+        for unroll in range(1, widest + 1)
+        for length in range(unroll, MOST_STEPS_PER_CALL + 1, unroll)
+    )
+    return min(options, key=cost)
 
 
 class Step:
-    """One update, compiled for one signature of feeds."""
+    """One or more updates, compiled for arguments of one signature.
+
+    `compiled` gives the new variables, slots and ledger, and the last loss. A step that fails, and
+    every step after it, changes nothing but the ledger's fault.
+    """
 
     def __init__(
         self,
-        objective: Objective,
-        config: TrainingConfig,
+        program: Differentiated,
+        optimiser: Optimiser,
+        placement: Placement,
         options: CompilerOptions,
-        state: State,
-        arrays: Sequence[Any],
+        example: Arguments,
+        unroll: int,
     ) -> None:
-        program = objective.signature.specialise(arrays)
-        losses = optimise(program.outputs, options.disabled_passes, BEFORE_GRADIENTS)
-        by_name = {x.name: leaf for leaf, x in program.sources.items()}
-        trained = [by_name[name] for name in objective.weights]
-        with deriving(losses[0].sd, "grad"):
-            found = [
-                zeros_like(x) if g is None else g
-                for g, x in zip(gradients(losses, trained), trained, strict=True)
-            ]
-        outputs = simplify(merge_siblings_everywhere([*losses, *found]))
-        program = program.with_outputs(optimise(outputs, options.disabled_passes))
-        sources, lowering = program.leaves(), Lowering(program.outputs)
-        changed = {*objective.weights.values(), *objective.statistics.values()}
-        self.fixed = [
-            x
-            for x in sources.values()
-            if x.kind is not VariableType.PLACEHOLDER and x not in changed
+        self.program, self.optimiser = program, optimiser
+        self.options, self.unroll = options, unroll
+        self.variables = [*program.objective.weights, *program.objective.statistics]
+        layouts = [
+            [placement.state_sharding(x.shape) for x in arrays]
+            for arrays in (example.variables, example.slots)
         ]
-        self.messages = lowering.messages
-
-        def step(
-            state: State, fixed: Sequence[Any], feeds: Sequence[Any], entropy: jax.Array
-        ) -> Any:
-            values = dict(
-                zip((*self.fixed, *objective.signature.placeholders), (*fixed, *feeds), strict=True)
-            )
-            values |= {x: state.weights[name] for name, x in objective.weights.items()}
-            values |= {x: state.statistics[name] for name, x in objective.statistics.items()}
-            values[losses[0].sd._entropy] = entropy
-            results = lowering({leaf: values[x] for leaf, x in sources.items()}, state.statistics)
-            loss = sum(jnp.sum(each) for each in results.outputs[: len(losses)])
-            found = dict(zip(objective.weights, results.outputs[len(losses) :], strict=True))
-            updates, optimizer = config.optimizer.update(found, state.optimizer, state.weights)
-            weights = {
-                name: (w + updates[name]).astype(w.dtype) for name, w in state.weights.items()
-            }
-            optimizer = jax.tree.map(
-                lambda new, old: new.astype(old.dtype), optimizer, state.optimizer
-            )
-            return State(weights, results.state, optimizer), loss, results.fault
-
-        example = (
-            state,
-            [x._on_device() for x in self.fixed],
-            list(arrays),
-            losses[0].sd._entropy_for(0, 0),
+        whole = placement.whole_sharding()
+        self.compiled = compile_function(
+            self._run,
+            example,
+            options,
+            donate_argnums=(0, 1),
+            out_shardings=(*layouts, whole, whole),
         )
-        self.compiled = compile_function(step, example, options, donate_argnums=0)
+        self._whole = whole
+        self._checks: Callable[..., jax.Array | None] | None = None
+
+    def check(self, arguments: Arguments) -> jax.Array | None:
+        """Starts the index checks alone, which are known long before the step has run."""
+        if self._checks is None and not self.program.checked_values():
+            self._checks = lambda *_: None
+        needed = arguments.variables, arguments.fixed, arguments.feeds, arguments.ledger
+        if self._checks is None:
+
+            def fault(variables: Any, fixed: Any, feeds: Any, ledger: Any) -> jax.Array | None:
+                values = self._values(variables, fixed, feeds, Ledger.unpack(ledger))
+                return self.program.fault(values)
+
+            self._checks = compile_function(fault, needed, self.options, out_shardings=self._whole)
+        return self._checks(*needed)
+
+    def _run(self, *given: Any) -> Any:
+        variables, slots, fixed, ledger, tally, feeds, rows = Arguments(*given)
+        state = variables, slots, Ledger.unpack(ledger).with_tally_of(Ledger.unpack(tally)).pack()
+        if rows is None:
+            state, loss = self._advance(state, fixed, feeds, True)
+            return *state, loss
+
+        def advance(state: Any, numbers: jax.Array) -> Any:
+            batch = [jnp.take(x, numbers, 0, mode="clip") if x.ndim else x for x in feeds]
+            state, _ = self._advance(state, fixed, batch, numbers[0] != IDLE)
+            # So that a step computes the same bits wherever it falls among the unrolled ones.
+            return jax.lax.optimization_barrier(state), None
+
+        return *jax.lax.scan(advance, state, rows, unroll=self.unroll)[0], None
+
+    def _advance(self, state: Any, fixed: Any, feeds: Any, is_wanted: Any) -> tuple[Any, jax.Array]:
+        variables, slots, vector = state
+        program, ledger = self.program, Ledger.unpack(vector)
+        values = self._values(variables, fixed, feeds, ledger)
+        loss, gradients, statistics, fault = program(values)
+
+        is_guarded = program.is_scaled or self.optimiser.config.guard_gradients
+        overflowed = ~_all_finite(list(gradients.values())) if is_guarded else jnp.bool_(False)
+        # A loss scale that is too large is no failure: the update is skipped, and the scale halved.
+        is_hopeless = overflowed & (ledger.scale <= 1) if program.is_scaled else overflowed
+        number = jnp.where(is_hopeless, GRADIENT_NOT_FINITE, 0)
+        number = jnp.where(jnp.isfinite(loss), number, LOSS_NOT_FINITE)
+        failed = ledger._replace(loss=loss, fault=number)
+        if fault is not None:
+            failed = failed._replace(
+                fault=jnp.where(fault[0] > 0, fault[0], number), fault_value=fault[1]
+            )
+        counted = ledger.counted(loss, program.examples)
+        counted = counted.rescaled(overflowed) if program.is_scaled else counted
+        runs, is_whole = is_wanted & (ledger.fault == 0), failed.fault == 0
+        vector = jnp.where(runs, jnp.where(is_whole, counted.pack(), failed.pack()), vector)
+
+        objective = program.objective
+        weights, new_slots = self.optimiser.update(
+            {x.name: values[x] for x in objective.weights},
+            slots,
+            gradients,
+            program.examples,
+            loss,
+            functools.partial(self._loss_at, values),
+        )
+        changed = [(weights | statistics)[x.name] for x in self.variables]
+        applies = runs & is_whole & ~overflowed
+        return (*select(applies, (changed, new_slots), (variables, slots)), vector), loss
+
+    def _values(
+        self, variables: Any, fixed: Any, feeds: Any, ledger: Ledger
+    ) -> dict[SDVariable, Any]:
+        program, sd = self.program, self.program.objective.sd
+        leaves = *self.variables, *program.fixed, *program.objective.signature.placeholders
+        values = dict(zip(leaves, (*variables, *fixed, *feeds), strict=True))
+        values[program.scale] = ledger.scale.astype(jnp.float32)
+        if sd._entropy in set(program.sources.values()):
+            key = as_key(jnp.asarray(sd._entropy_for(STEP_STREAM, 0)))
+            key = jax.random.fold_in(key, ledger.steps.astype(jnp.int64).astype(jnp.uint32))
+            values[sd._entropy] = jax.random.key_data(key)
+        return values
+
+    def _loss_at(self, values: dict[SDVariable, Any], weights: Weights) -> jax.Array:
+        """The batch's loss at other weights, whose gradient for JAX is the graph's own."""
+
+        def forward(weights: Weights) -> tuple[jax.Array, Weights]:
+            with jax.enable_x64(True):
+                trial = {x: weights[x.name] for x in self.program.objective.weights}
+                return self.program(values | trial)[:2]
+
+        def backward(gradients: Weights, seed: jax.Array) -> tuple[Weights]:
+            return ({name: (seed * g).astype(g.dtype) for name, g in gradients.items()},)
+
+        loss = jax.custom_vjp(lambda weights: forward(weights)[0])
+        loss.defvjp(forward, backward)
+        result: jax.Array = loss(weights)
+        return result
+
+
+def _all_finite(arrays: Sequence[jax.Array]) -> jax.Array:
+    """A NaN or an infinity survives a sum, which is the cheapest reduction."""
+    sums = [jnp.sum(x, dtype=at_least_float32(x.dtype)) for x in arrays]
+    return jnp.isfinite(jnp.stack(sums)).all()

@@ -1,103 +1,299 @@
-"""Runs training steps. The state stays on the device, and no step waits for the host."""
+"""Launches training steps and keeps their books. The device runs ahead of what the host knows."""
 
 from __future__ import annotations
 
+import warnings
+from collections import deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from samediff.compiler.cache import BoundedCache
-from samediff.compiler.lowering import raise_fault
+from samediff.compiler.xla import device_error
 from samediff.errors import SameDiffError
+from samediff.graph import SDVariable, VariableType
+from samediff.graph.context import user_location
 from samediff.graph.feeds import read_feeds
-from samediff.graph.types import as_int
+from samediff.graph.types import HostArray, as_dtype
 from samediff.graph.variable import Feeds
-from samediff.training.config import TrainingConfig
+from samediff.storage.container import Tensors
+from samediff.storage.documents import natural, typed
+from samediff.training.config import TrainingConfig, check_keys
 from samediff.training.history import History
-from samediff.training.step import Objective, State, Step
+from samediff.training.interrupts import uninterrupted
+from samediff.training.ledger import GRADIENT_NOT_FINITE, LOSS_NOT_FINITE, Ledger
+from samediff.training.memory import Memory
+from samediff.training.objective import Differentiated, Objective
+from samediff.training.optimiser import Optimiser
+from samediff.training.placement import Placement, placement_for
+from samediff.training.step import Arguments, Step
 
 if TYPE_CHECKING:
     from samediff.samediff import SameDiff
 
-STEP_STREAM, SHUFFLE_STREAM = 1, 2
+_SAVED_COUNTS = ("steps", "steps_at_scale", "batches", "examples")
+_SAVED_FLOATS = ("scale", "loss_sum")
 
 
 class Trainer:
-    """A graph's optimiser state and compiled steps."""
+    """A graph's training state and compiled steps.
 
-    def __init__(self, sd: SameDiff, config: TrainingConfig) -> None:
-        if not isinstance(config, TrainingConfig):
-            raise SameDiffError(f"Expected a TrainingConfig, but got {config!r}.")
-        self.sd, self.config = sd, config
-        self.steps = self.epochs = 0
-        self._optimizer_state: Any = None
-        self._optimised: list[str] = []
+    `position` and `epochs` are as of the last `settle`. The variables always hold the results of
+    the last launch, which are those of the last whole step.
+    """
+
+    def __init__(self, sd: SameDiff) -> None:
+        self.sd = sd
+        self.config: TrainingConfig | None = None
+        self.placement, self.memory = Placement(), Memory()
+        self.position, self.epochs = Ledger(), 0
+        self.batching: str | None = None  # describes the data that the epoch's tally counts
+        self.is_fitting = False
+        # The ledgers of the launches not yet read. One with a history ends an epoch.
+        self._pending: deque[tuple[jax.Array, History | None]] = deque()
+        self._ledger: jax.Array | None = None  # the newest, or None to start from `position`
+        self._blank: jax.Array | None = None
+        self._starts_epoch = False
+        self._failure: str | None = None
+        self._messages: list[str] = []
+        self._warned: set[SDVariable] = set()
         self.forget_programs()
+
+    # Setting up
+
+    def configure(self, config: TrainingConfig, resume: bool | None) -> None:
+        """See `SameDiff.set_training_config`."""
+        if not isinstance(config, TrainingConfig):
+            raise SameDiffError(
+                f"Expected a TrainingConfig, as in TrainingConfig(optimizer=optax.adam(1e-3)), "
+                f"but got a {type(config).__name__}."
+            )
+        resume = self.config is None if resume is None else resume
+        placement = placement_for(config)
+        if resume:
+            self.memory.check_suits(config)
+        self.settle()
+        self.config, self.placement, self._ledger, self._blank = config, placement, None, None
+        self.forget_programs()
+        if not resume:
+            self.memory, self.batching = Memory(), self.batching if self.is_fitting else None
 
     def forget_programs(self) -> None:
         """Drops what was compiled, after a change to the graph."""
+        size = self.sd.compiler_options.cache_size
         self._objective: Objective | None = None
-        self._steps: BoundedCache[Step] = BoundedCache(self.sd.compiler_options.cache_size)
+        self._optimiser: Optimiser | None = None
+        self._programs: BoundedCache[Differentiated] = BoundedCache(size)
+        self._steps: BoundedCache[Step] = BoundedCache(size)
+
+    @property
+    def settings(self) -> TrainingConfig:
+        """The config, which must have been set."""
+        if self.config is None:
+            raise SameDiffError(
+                "The graph has no training config. First call "
+                "sd.set_training_config(TrainingConfig(optimizer=optax.adam(1e-3)))."
+                + " Files hold an optimiser's state, but not its code."
+                * bool(self.position.steps)
+            )
+        return self.config
 
     @property
     def objective(self) -> Objective:
         """What is being minimised."""
-        self._objective = self._objective or Objective(self.sd._required_losses())
+        if self._objective is None:
+            config, objective = self.settings, Objective(self.sd._required_losses())
+            check_keys(config, [x.name for x in self.sd.variables(VariableType.VARIABLE)])
+            if unreached := [x for x in objective.unreached() if x not in self._warned]:
+                self._warned.update(unreached)
+                names = ", ".join(x.name for x in unreached)
+                message = f"No gradient reaches {names}, so training leaves them as they are."
+                warnings.warn_explicit(message, UserWarning, *user_location())
+            self._objective = objective
         return self._objective
 
-    def step(self, feeds: Feeds | None) -> jax.Array:
-        """Makes one update, and gives the loss before it."""
+    def program_for(self, batch: Sequence[Any]) -> Differentiated:
+        """The objective and its gradients, for batches like this one."""
+        objective, precision = self.objective, as_dtype(self.settings.precision)
+        return self._programs.fill(
+            objective.signature.key(batch),
+            lambda: Differentiated(
+                objective, batch, precision, self.sd.compiler_options, self._messages
+            ),
+        )
+
+    # Stepping
+
+    def train_step(self, feeds: Feeds | None) -> Any:
+        """See `SameDiff.train_step`."""
+        self.require_idle()
         arrays = read_feeds(self.sd, self.objective.signature.placeholders, feeds)
-        # The step may run after this returns, when the caller is free to overwrite its arrays.
-        loss, check = self._launch([x.copy() if isinstance(x, np.ndarray) else x for x in arrays])
-        raise_fault(*check)
-        return loss
+        runs_ahead = bool(arrays) and not any(isinstance(x, np.ndarray) for x in arrays)
+        self.batching = None
+        self.raise_failure()
+        loss, fault = self.launch(self.program_for(arrays), arrays, check_first=runs_ahead)
+        self._pending[-1][0].copy_to_host_async()
+        is_bad = fault is not None and np.asarray(fault)[0]
+        self.settle(keep=1 if runs_ahead and not is_bad else 0)
+        self.raise_failure()
+        return loss if runs_ahead else loss.dtype.type(self.position.loss)
 
-    def fit(self, data: Feeds, epochs: int, batch_size: int | None, shuffle: bool) -> History:
-        """See `SameDiff.fit`."""
-        columns = [
-            np.asarray(x) for x in read_feeds(self.sd, self.objective.signature.placeholders, data)
-        ]
-        lengths = {len(column) if column.ndim else 0 for column in columns}
-        if len(lengths) != 1 or not (count := lengths.pop()):
-            raise SameDiffError("The arrays must have the same number of rows, and at least one.")
-        size = count if batch_size is None else as_int(batch_size, "batch_size", 1)
-        history = History()
-        for _ in range(as_int(epochs, "epochs", 0)):
-            rng = np.random.default_rng(self.sd._entropy_for(SHUFFLE_STREAM, self.epochs))
-            batches = np.split(
-                rng.permutation(count) if shuffle else np.arange(count), range(size, count, size)
-            )
-            launched = [self._launch([column[rows] for column in columns]) for rows in batches]
-            for _, check in launched:
-                raise_fault(*check)
-            losses = jax.device_get([loss for loss, _ in launched])
-            history.loss.append(float(np.average(losses, weights=[len(rows) for rows in batches])))
-            self.epochs += 1
-        return history
+    def launch(
+        self,
+        program: Differentiated,
+        feeds: list[Any],
+        rows: HostArray | None = None,
+        unroll: int = 1,
+        check_first: bool = False,
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Starts a call of `Step`. Gives its loss, and if asked the early result of its checks."""
+        placement, options, objective = self.placement, self.sd.compiler_options, self.objective
+        if self._optimiser is None:
+            optimiser = Optimiser(self.settings, objective.weights)
+            self.memory = self.memory.arrange(optimiser, objective.weights, placement, options)
+            self._optimiser = optimiser
+        if self._blank is None:
+            self._blank = self._upload(Ledger())
+        if self._ledger is None:
+            self._ledger, self._starts_epoch = self._upload(self.position), False
+        optimiser, variables = self._optimiser, objective.weights + objective.statistics
+        arguments = Arguments(
+            placement.read(variables),
+            self.memory.arrays,
+            placement.read(program.fixed),
+            self._ledger,
+            self._blank if self._starts_epoch else self._ledger,
+            placement.batch(feeds),
+            rows,
+        )
+        key = program if rows is None else (program, rows.shape, unroll, *(x.shape for x in feeds))
+        step = self._steps.get(key) or self._steps.fill(
+            key, lambda: Step(program, optimiser, placement, options, arguments, unroll)
+        )
+        try:
+            with jax.enable_x64(True):
+                fault = step.check(arguments) if check_first else None
+                with uninterrupted():
+                    arrays, self.memory.arrays, ledger, loss = step.compiled(*arguments)
+                    placement.write(variables, arrays)
+                    self._pending.append((ledger, None))
+                    self._ledger, self._starts_epoch = ledger, False
+        except jax.errors.JaxRuntimeError as error:
+            raise device_error("run a training step", error) from error
+        return loss, fault
 
-    def _launch(self, arrays: list[Any]) -> tuple[jax.Array, tuple[Any, list[str]]]:
-        objective, sd = self.objective, self.sd
-        weights = {name: x._on_device() for name, x in objective.weights.items()}
-        statistics = {name: x._on_device() for name, x in objective.statistics.items()}
-        with jax.enable_x64(True):
-            if self._optimised != list(weights):
-                self._optimizer_state, self._optimised = (
-                    self.config.optimizer.init(weights),
-                    list(weights),
-                )
-            state = State(weights, statistics, self._optimizer_state)
-            step = self._steps.fill(
-                objective.signature.key(arrays),
-                lambda: Step(objective, self.config, sd.compiler_options, state, arrays),
+    def begin(self, batching: str) -> None:
+        """Goes on with the unfinished epoch if it was over the same batches, or else drops it."""
+        self.settle()
+        if batching != self.batching:
+            self.drop_tally()
+            self.batching = batching
+
+    def drop_tally(self) -> None:
+        """Starts the present epoch again. Everything must be settled."""
+        self.position, self._starts_epoch = self.position.with_tally_of(Ledger()), True
+
+    def end_epoch(self, history: History) -> None:
+        """Ends the epoch after the steps launched so far. Its loss joins `history` when settled."""
+        ledger = self._upload(self.position) if self._ledger is None else self._ledger
+        ledger.copy_to_host_async()
+        with uninterrupted():
+            self._pending.append((ledger, history))
+            self._ledger, self._starts_epoch = ledger, True
+
+    # Catching up with the device
+
+    def settle(self, keep: int = 0, read: bool = True) -> None:
+        """Waits for all launches but the last `keep`. Without `read`, `position` may lag."""
+        try:
+            while len(self._pending) > keep:
+                vector, history = self._pending[0]
+                if history is None and not (read and len(self._pending) == keep + 1):
+                    vector.block_until_ready()
+                    self._pending.popleft()
+                else:
+                    self._enter(Ledger.read(vector), history)
+        except jax.errors.JaxRuntimeError as error:
+            self._pending.clear()
+            self._ledger, self.batching = None, None
+            raise SameDiffError(
+                f"{device_error('run a training step', error)} The step had taken over the "
+                "weights' memory, so load the last checkpoint."
+            ) from error
+
+    def raise_failure(self) -> None:
+        """Raises the failure that `settle` found, once."""
+        if self._failure is not None:
+            message, self._failure = self._failure, None
+            raise SameDiffError(message)
+
+    def require_idle(self) -> None:
+        """Raises if `fit` is running."""
+        if self.is_fitting:
+            raise SameDiffError("fit is running, so a listener cannot train this graph as well.")
+
+    def gather(self) -> None:
+        """Brings what is split over processes to every host, so that one alone can read it."""
+        if self.placement.spans_processes and self.settings.shard_weights:
+            for variable in self.sd.variables(VariableType.VARIABLE):
+                variable._stored()
+            memory = self.memory.on_host()
+            self._optimiser, self.memory = None, memory
+
+    def _enter(self, ledger: Ledger, history: History | None) -> None:
+        with uninterrupted():
+            self._pending.popleft()
+            if ledger.fault:
+                self._failure = self._describe(ledger)
+                self._pending.clear()
+                ledger, self._ledger = ledger._replace(fault=0, fault_value=0), None
+            elif history is not None:
+                history.loss.append(ledger.mean_loss)
+                ledger, self.epochs = ledger.with_tally_of(Ledger()), self.epochs + 1
+            self.position = ledger
+
+    def _describe(self, ledger: Ledger) -> str:
+        advice = "Look for NaN in the data, lower the learning rate, or set clip_norm."
+        if ledger.fault == LOSS_NOT_FINITE:
+            cause = f"The loss is not finite: it is {ledger.loss}. {advice}"
+        elif ledger.fault == GRADIENT_NOT_FINITE:
+            cause = (
+                f"A gradient is not finite, though the loss is {ledger.loss:.6g}. "
+                "sd.calculate_gradients shows which; look for a root, log or division at 0."
             )
-            fixed = [x._on_device() for x in step.fixed]
-            state, loss, fault = step.compiled(
-                state, fixed, arrays, sd._entropy_for(STEP_STREAM, self.steps)
-            )
-        for name, array in (state.weights | state.statistics).items():
-            sd[name]._array = array
-        self._optimizer_state = state.optimizer
-        self.steps += 1
-        return loss, (fault, step.messages)
+        else:
+            cause = self._messages[int(ledger.fault) - 1]
+            cause = cause.replace("{}", str(int(ledger.fault_value)))
+        place = f" (epoch {self.epochs + 1}, batch {ledger.batches + 1:.0f})" * bool(self.batching)
+        return (
+            f"Training stopped at step {ledger.steps + 1:.0f}{place}. {cause} "
+            "The graph holds the weights from before that step."
+        )
+
+    def _upload(self, ledger: Ledger) -> jax.Array:
+        return self.placement.put(np.array(ledger, np.float64), self.placement.whole_sharding())
+
+    # Files
+
+    def encode(self, tensors: dict[str, HostArray]) -> dict[str, Any]:
+        """The document for the state of training. Its arrays are added to `tensors`."""
+        self.settle()
+        return {
+            **{key: int(getattr(self.position, key)) for key in _SAVED_COUNTS},
+            **{key: float(getattr(self.position, key)).hex() for key in _SAVED_FLOATS},
+            "epochs": self.epochs,
+            "batching": self.batching,
+            "optimizer": self.memory.encode(self.sd, tensors),
+        }
+
+    def decode(self, document: dict[str, Any], tensors: Tensors) -> None:
+        """Undoes `encode`."""
+        self.position = Ledger(
+            **{key: natural(document[key]) for key in _SAVED_COUNTS},
+            **{key: float.fromhex(document[key]) for key in _SAVED_FLOATS},
+        )
+        self.epochs = natural(document["epochs"])
+        self.batching = None if document["batching"] is None else typed(document["batching"], str)
+        self.memory = Memory.decode(self.sd, document["optimizer"], tensors)

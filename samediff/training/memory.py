@@ -1,0 +1,109 @@
+"""The optimiser's state, kept slot by slot so that it outlives changes to what is trained."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+
+from samediff.compiler import CompilerOptions
+from samediff.compiler.xla import compile_function
+from samediff.errors import SameDiffError
+from samediff.graph import SDVariable
+from samediff.graph.data import AnyArray
+from samediff.graph.graph import Graph
+from samediff.graph.types import HostArray
+from samediff.storage.container import Tensors
+from samediff.storage.documents import typed
+from samediff.storage.graphs import unused_name
+from samediff.training.config import TrainingConfig
+from samediff.training.optimiser import Optimiser, Slot
+from samediff.training.placement import Placement, gather
+
+
+class Memory:
+    """`arrays` is the state in use. That of other slots, such as frozen variables', waits."""
+
+    def __init__(self) -> None:
+        self.arrays: list[jax.Array] = []
+        self._slots: list[Slot] = []
+        self._waiting: dict[Slot, AnyArray] = {}
+        self._trained: dict[SDVariable, None] = {}  # every variable that it has served
+
+    def entries(self) -> dict[Slot, AnyArray]:
+        """All that it holds."""
+        return self._waiting | dict(zip(self._slots, self.arrays, strict=True))
+
+    def arrange(
+        self,
+        optimiser: Optimiser,
+        variables: Sequence[SDVariable],
+        placement: Placement,
+        options: CompilerOptions,
+    ) -> Self:
+        """A memory whose `arrays` suit `optimiser`. Only slots that are new start afresh."""
+        entries, types = self.entries(), optimiser.types
+        shardings = [placement.state_sharding(each.shape) for each in types]
+        found = {}
+        for i, slot in enumerate(optimiser.slots):
+            old = entries.pop(slot, None)
+            if old is not None and (old.shape, old.dtype) == (types[i].shape, types[i].dtype):
+                found[i] = placement.put(old, shardings[i])
+        if new := [i for i in range(len(types)) if i not in found]:
+
+            def initial(weights: dict[str, jax.Array]) -> list[jax.Array]:
+                state = optimiser.initial(weights)
+                return [state[i] for i in new]
+
+            weights = dict(zip((x.name for x in variables), placement.read(variables), strict=True))
+            layout = [shardings[i] for i in new]
+            with jax.enable_x64(True):
+                arrays = compile_function(initial, [weights], options, out_shardings=layout)(
+                    weights
+                )
+            found |= zip(new, arrays, strict=True)
+        result = type(self)()
+        result.arrays, result._slots = [found[i] for i in range(len(types))], optimiser.slots
+        result._waiting, result._trained = entries, self._trained | dict.fromkeys(variables)
+        return result
+
+    def on_host(self) -> Self:
+        """The same state, gathered from the devices."""
+        result = type(self)()
+        result._waiting = {slot: gather(array) for slot, array in self.entries().items()}
+        result._trained = self._trained
+        return result
+
+    def check_suits(self, config: TrainingConfig) -> None:
+        """Raises unless the config's optimiser has exactly the slots that this holds."""
+        if not (held := set(self.entries())):
+            return
+        wanted = set(Optimiser(config, list(self._trained)).slots)
+        if held != wanted:
+            raise SameDiffError(
+                "The graph holds the state of another optimiser. Only in that state: "
+                f"{_paths(held - wanted)}. Only in this config's: {_paths(wanted - held)}. Give "
+                "the config that it was trained with, or start the optimiser afresh with "
+                "set_training_config(config, resume=False)."
+            )
+
+    def encode(self, sd: Graph, tensors: dict[str, HostArray]) -> dict[str, Any]:
+        """Its document. The arrays are added to `tensors`."""
+        slots = []
+        for (path, variable), array in self.entries().items():
+            tensors[name := unused_name(tensors, sd)] = gather(array)
+            slots.append([path, None if variable is None else variable.name, name])
+        return {"variables": [x.name for x in self._trained], "slots": slots}
+
+    @classmethod
+    def decode(cls, sd: Graph, document: dict[str, Any], tensors: Tensors) -> Self:
+        """Undoes `encode`."""
+        result = cls()
+        result._trained = dict.fromkeys(sd[name] for name in typed(document["variables"], list))
+        for path, name, tensor in document["slots"]:
+            slot = Slot(typed(path, str), None if name is None else sd[name])
+            result._waiting[slot] = tensors[tensor]
+        return result
+
+
+def _paths(slots: set[Slot]) -> str:
+    return ", ".join(sorted({slot.path for slot in slots})[:6]) or "nothing"
