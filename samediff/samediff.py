@@ -14,7 +14,7 @@ from samediff.diagnostics.blockers import GradientReport, explain_gradient
 from samediff.diagnostics.non_finite import NonFinite, default_targets, find_non_finite
 from samediff.display.summary import summarise
 from samediff.errors import SameDiffError
-from samediff.graph import Dim, DTypeLike, Operand, SDVariable, VariableType
+from samediff.graph import Dim, DTypeLike, Operand, SDVariable, VariableType, surgery
 from samediff.graph.graph import Namespace
 from samediff.graph.traversal import leaves
 from samediff.graph.types import HostArray
@@ -116,6 +116,25 @@ class SameDiff(OpGraph):
         """A table of the graph's variables."""
         return summarise(self)
 
+    # Editing
+
+    def cut(self, *outputs: Named | Sequence[Named], inputs: Named | Sequence[Named] = ()) -> None:
+        """Drops all that `outputs` do not need, such as a model's old head and its weights.
+
+        Each of `inputs` becomes a placeholder of the same name. Look variables up again afterwards.
+        """
+        starts = [self[name] for name in _flat([inputs])]
+        self._edited(self._build(surgery.cut, self, self._find(outputs, "output"), starts))
+
+    def replace(self, match: surgery.Match, build: surgery.Build) -> None:
+        """Makes all that reads a matched value read `build(value)` instead.
+
+        `match` is a variable, a name, a pattern with `*`, or a test on variables. What is
+        downstream is made again under the same names, so look variables up again afterwards, and
+        call `grad` only then.
+        """
+        self._edited(self._build(surgery.replace, self, match, build))
+
     # Evaluating
 
     @property
@@ -191,7 +210,7 @@ class SameDiff(OpGraph):
         set_frozen(self, _flat(names) or [v for v in self.variables() if v._frozen], False)
 
     def explain_gradient(self, loss: Named, variable: Named) -> GradientReport:
-        """Says whether a gradient of `loss` reaches `variable` and, if not, what blocks it and where."""
+        """Says whether a gradient of `loss` reaches `variable`, or what blocks it and where."""
         return self._build(explain_gradient, self[loss], self[variable])
 
     def find_non_finite(
@@ -389,6 +408,11 @@ class SameDiff(OpGraph):
             self._runner = Runner(self, self._runner.options)
         self._gradients.clear()
         self._trainer.forget_programs()
+
+    def _edited(self, successors: surgery.Successors) -> None:
+        self._losses = tuple(successors[loss] for loss in self._losses if loss in successors)
+        self._trainer.memory.forget_dropped()
+        self._changed()
 
     def _find(self, names: Iterable[Named | Sequence[Named]], what: str) -> tuple[SDVariable, ...]:
         variables = tuple(self[name] for name in _flat(names))

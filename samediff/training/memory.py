@@ -66,6 +66,13 @@ class Memory:
         result._waiting, result._trained = entries, self._trained | dict.fromkeys(variables)
         return result
 
+    def forget_dropped(self) -> None:
+        """Frees the state of the variables that are no longer in their graph."""
+        self._trained = {x: None for x in self._trained if x.sd._names.lists(x)}
+        kept = {None, *self._trained}
+        entries = {slot: array for slot, array in self.entries().items() if slot.variable in kept}
+        self._waiting, self._slots, self.arrays = entries, [], []
+
     def on_host(self) -> Self:
         """The same state, gathered from the devices."""
         result = type(self)()
@@ -75,7 +82,7 @@ class Memory:
 
     def check_suits(self, config: TrainingConfig) -> None:
         """Raises unless the config's optimiser has exactly the slots that this holds."""
-        if not (held := set(self.entries())):
+        if not (held := set(self.entries())) or not self._trained:
             return
         wanted = set(Optimiser(config, list(self._trained)).slots)
         if held != wanted:

@@ -1,13 +1,12 @@
 """What training minimises, and its gradients as a JAX function."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from samediff.compiler import CompilerOptions
 from samediff.compiler.lowering import Lowering
 from samediff.compiler.passes import BEFORE_GRADIENTS, optimise
 from samediff.compiler.precision import to_precision
@@ -24,6 +23,7 @@ from samediff.graph.types import FLOAT16, FLOAT32, at_least_float32
 from samediff.ops.array import broadcast_to, shape, zeros_like
 from samediff.ops.gradient.control import CustomGradient
 from samediff.ops.training_mode import TrackAverage
+from samediff.training.data import examples_in
 
 
 class Objective:
@@ -71,14 +71,14 @@ class Differentiated:
         objective: Objective,
         feeds: Sequence[Any],
         precision: DType,
-        options: CompilerOptions,
+        disabled_passes: Collection[str],
         messages: list[str],
     ) -> None:
         self.objective, self.messages = objective, messages
         sd, program = objective.sd, objective.signature.specialise(feeds)
-        losses = optimise(program.outputs, options.disabled_passes, BEFORE_GRADIENTS)
+        losses = optimise(program.outputs, disabled_passes, BEFORE_GRADIENTS)
         if precision != FLOAT32:
-            losses = to_precision(losses, precision)
+            losses = simplify(to_precision(losses, precision))
         self.is_scaled = precision == FLOAT16 and not objective.has_custom_gradients
         if precision == FLOAT16 and not self.is_scaled:
             warnings.warn(
@@ -96,7 +96,7 @@ class Differentiated:
                 zeros_like(x) if g is None else g for g, x in zip(found, trained, strict=True)
             ]
         outputs = simplify(merge_siblings_everywhere([*losses, *filled]))
-        self.program = program.with_outputs(optimise(outputs, options.disabled_passes))
+        self.program = program.with_outputs(optimise(outputs, disabled_passes))
         self.sources = self.program.leaves()
         changed = {*objective.weights, *objective.statistics}
         self.fixed = [
@@ -104,7 +104,7 @@ class Differentiated:
             for x in dict.fromkeys(self.sources.values())
             if x.kind is not VariableType.PLACEHOLDER and x not in changed
         ]
-        self.examples = next((x.shape[0] for x in feeds if x.shape), 1)
+        self.examples = examples_in(feeds)
 
     def __call__(self, values: Mapping[SDVariable, Any]) -> Evaluation:
         """Traces it, from a value for each of the graph's leaves and for `scale`."""

@@ -23,6 +23,7 @@ class Placement:
 
     is_spread = False
     spans_processes = False
+    unfit_passes: tuple[str, ...] = ()
 
     def state_sharding(self, shape: Sequence[int]) -> NamedSharding | None:
         """How a weight, or an array of the optimiser's, is laid out."""
@@ -59,6 +60,7 @@ class MeshPlacement(Placement):
     """
 
     is_spread = True
+    unfit_passes = ("gpu_kernels",)  # XLA cannot split a hand-written kernel
 
     def __init__(self, devices: Sequence[Any], shard_weights: bool) -> None:
         self.mesh, self.shard_weights = Mesh(np.array(devices), (_AXIS,)), shard_weights

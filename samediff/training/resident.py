@@ -1,4 +1,4 @@
-"""A data set kept on the accelerator, so that one call can gather and run many batches."""
+"""A data set kept on the device, so that one call can gather and run many batches."""
 
 from collections.abc import Collection, Iterator
 
@@ -8,33 +8,36 @@ import numpy as np
 from samediff.graph import SDVariable
 from samediff.graph.data import to_device
 from samediff.graph.feeds import read_feeds
+from samediff.training.chunking import IDLE, chunking_for, on_cpu
 from samediff.training.data import Table
-from samediff.training.step import IDLE, chunking_for
 from samediff.training.trainer import Trainer
 
-# Beyond either limit, data is sent batch by batch. The second bounds the host's staging copy.
-SHARE_OF_FREE_MEMORY, LARGEST_UPLOAD = 0.25, 2**32
+SHARE_OF_FREE_MEMORY = 0.25
+LARGEST_UPLOAD = 2**32  # bounds the host's staging copy
+LARGEST_COPY_ON_CPU = 2**26
+FEWEST_BATCHES = 8  # on a CPU, fewer do not repay a compile for this size of data
 
 
-def free_memory() -> int | None:
-    """The bytes free on the accelerator; None on a CPU, where a copy of the data gains nothing."""
-    device = jax.local_devices()[0]
-    if device.platform == "cpu" or not (stats := device.memory_stats()):
-        return None
-    return int(stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0))
+def room_for_data() -> float:
+    """How many bytes of data may be copied to the device."""
+    stats = None if on_cpu() else jax.local_devices()[0].memory_stats()
+    if not stats or "bytes_limit" not in stats:
+        return LARGEST_COPY_ON_CPU
+    free = stats["bytes_limit"] - stats["bytes_in_use"]
+    return float(min(SHARE_OF_FREE_MEMORY * free, LARGEST_UPLOAD))
 
 
 def fits(table: Table, trainer: Trainer) -> bool:
-    """Whether to keep the table on the device."""
-    free = free_memory()
-    if free is None or trainer.placement.is_spread or trainer.objective.signature.static:
+    """Whether to keep the table on the device, and not to send it batch by batch."""
+    if trainer.placement.is_spread or trainer.objective.signature.static:
         return False
     needed = sum(
         column.size * x.dtype.itemsize
         for x, column in table.columns.items()
         if isinstance(column, np.ndarray) or column.dtype != x.dtype
     )
-    return needed <= min(SHARE_OF_FREE_MEMORY * free, LARGEST_UPLOAD)
+    is_few = table.count < FEWEST_BATCHES * table.size
+    return needed <= room_for_data() and not (is_few and on_cpu())
 
 
 class Resident:
@@ -56,12 +59,12 @@ class Resident:
             program = trainer.program_for(batch)
             if program is not planned:
                 planned = program
-                length, unroll = chunking_for(program, span if size == table.size else 1)
+                chunking = chunking_for(program, span if size == table.size else 1)
             limits = [period - steps % period for period in self.periods]
-            count = min(length, (table.count - start) // size, *limits)
-            rows = np.full((length, size), IDLE, order.dtype)
+            count = min(chunking.length, (table.count - start) // size, *limits)
+            rows = np.full((chunking.length, size), IDLE, order.dtype)
             rows[:count] = order[start : start + count * size].reshape(count, size)
-            trainer.launch(program, feeds, rows, unroll)
+            trainer.launch(program, feeds, rows, chunking)
             start, steps = start + count * size, steps + count
             yield count
 

@@ -1,7 +1,6 @@
 """The compiled training step: forward, backward and a guarded update in one executable."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,22 +10,15 @@ import jax.numpy as jnp
 from samediff.compiler import CompilerOptions
 from samediff.compiler.xla import compile_function
 from samediff.graph import SDVariable
-from samediff.graph.traversal import sorted_ops
-from samediff.graph.types import at_least_float32, element_count
+from samediff.graph.types import at_least_float32
 from samediff.ops.random.keys import as_key
+from samediff.training.chunking import IDLE, Chunking, on_cpu
 from samediff.training.ledger import GRADIENT_NOT_FINITE, LOSS_NOT_FINITE, Ledger
 from samediff.training.objective import Differentiated
 from samediff.training.optimiser import Optimiser, Weights, select
 from samediff.training.placement import Placement
 
 STEP_STREAM = 1
-IDLE = -1  # in place of row numbers, marks a step that is to do nothing
-
-MOST_STEPS_PER_CALL = 32
-MOST_UNROLLED_STEPS, MOST_UNROLLED_NODES = 8, 1200
-# A step that writes more elements than this keeps the device busy for longer than a call takes.
-HEAVY_STEP = 100_000_000
-CALL_COST = 1.5  # in light steps
 
 
 class Arguments(NamedTuple):
@@ -40,34 +32,6 @@ class Arguments(NamedTuple):
     feeds: list[Any]
     # If given, `feeds` hold the whole data set, and this the row numbers of a batch for each step.
     rows: Any
-
-
-class Chunking(NamedTuple):
-    """How many steps one call makes, and how many of them one trip of its loop."""
-
-    length: int = 1
-    unroll: int = 1
-
-
-def chunking_for(program: Differentiated, span: int) -> Chunking:
-    """The cheapest way to make `span` steps with one executable, whose last call may idle."""
-    ops = sorted_ops(program.program.outputs)
-    written = sum(element_count(output.shape) or 0 for op in ops for output in op.outputs)
-    if written > HEAVY_STEP or any(op.bodies for op in ops):
-        return Chunking()
-    nodes = len(ops) + 10 * len(program.objective.weights)
-    widest = max(1, min(MOST_UNROLLED_STEPS, MOST_UNROLLED_NODES // nodes))
-
-    def cost(option: Chunking) -> float:
-        trips = option.length // option.unroll
-        return math.ceil(span / option.length) * (CALL_COST + option.length + trips / 4)
-
-    options = (
-        Chunking(length, unroll)
-        for unroll in range(1, widest + 1)
-        for length in range(unroll, MOST_STEPS_PER_CALL + 1, unroll)
-    )
-    return min(options, key=cost)
 
 
 class Step:
@@ -84,10 +48,10 @@ class Step:
         placement: Placement,
         options: CompilerOptions,
         example: Arguments,
-        unroll: int,
+        chunking: Chunking,
     ) -> None:
         self.program, self.optimiser = program, optimiser
-        self.options, self.unroll = options, unroll
+        self.options, self.chunking = options, chunking
         self.variables = [*program.objective.weights, *program.objective.statistics]
         layouts = [
             [placement.state_sharding(x.shape) for x in arrays]
@@ -127,11 +91,9 @@ class Step:
 
         def advance(state: Any, numbers: jax.Array) -> Any:
             batch = [jnp.take(x, numbers, 0, mode="clip") if x.ndim else x for x in feeds]
-            state, _ = self._advance(state, fixed, batch, numbers[0] != IDLE)
-            # So that a step computes the same bits wherever it falls among the unrolled ones.
-            return jax.lax.optimization_barrier(state), None
+            return self._advance(state, fixed, batch, numbers[0] != IDLE)[0]
 
-        return *jax.lax.scan(advance, state, rows, unroll=self.unroll)[0], None
+        return *self.chunking.loop(advance, state, rows), None
 
     def _advance(self, state: Any, fixed: Any, feeds: Any, is_wanted: Any) -> tuple[Any, jax.Array]:
         variables, slots, vector = state
@@ -155,18 +117,19 @@ class Step:
         runs, is_whole = is_wanted & (ledger.fault == 0), failed.fault == 0
         vector = jnp.where(runs, jnp.where(is_whole, counted.pack(), failed.pack()), vector)
 
-        objective = program.objective
-        weights, new_slots = self.optimiser.update(
-            {x.name: values[x] for x in objective.weights},
-            slots,
-            gradients,
-            program.examples,
-            loss,
-            functools.partial(self._loss_at, values),
-        )
-        changed = [(weights | statistics)[x.name] for x in self.variables]
-        applies = runs & is_whole & ~overflowed
-        return (*select(applies, (changed, new_slots), (variables, slots)), vector), loss
+        def updated() -> Any:
+            weights, new_slots = self.optimiser.update(
+                {x.name: values[x] for x in program.objective.weights},
+                slots,
+                gradients,
+                program.examples,
+                loss,
+                functools.partial(self._loss_at, values),
+            )
+            named = weights | statistics
+            return [named[x.name] for x in self.variables], new_slots
+
+        return (*_guarded(runs & is_whole & ~overflowed, updated, (variables, slots)), vector), loss
 
     def _values(
         self, variables: Any, fixed: Any, feeds: Any, ledger: Ledger
@@ -196,6 +159,14 @@ class Step:
         loss.defvjp(forward, backward)
         result: jax.Array = loss(weights)
         return result
+
+
+def _guarded(condition: jax.Array, new: Callable[[], Any], old: Any) -> Any:
+    """A GPU would ask the host about a branch; a CPU would copy the moments for a select."""
+    if on_cpu():
+        return jax.lax.cond(condition, new, lambda: old)
+    # The barrier keeps the condition's own arithmetic out of each weight's kernel.
+    return select(jax.lax.optimization_barrier(condition), new(), old)
 
 
 def _all_finite(arrays: Sequence[jax.Array]) -> jax.Array:

@@ -20,6 +20,7 @@ from samediff.graph.types import HostArray, as_dtype
 from samediff.graph.variable import Feeds
 from samediff.storage.container import Tensors
 from samediff.storage.documents import natural, typed
+from samediff.training.chunking import ONE_STEP, Chunking
 from samediff.training.config import TrainingConfig, check_keys
 from samediff.training.history import History
 from samediff.training.interrupts import uninterrupted
@@ -116,13 +117,14 @@ class Trainer:
 
     def program_for(self, batch: Sequence[Any]) -> Differentiated:
         """The objective and its gradients, for batches like this one."""
-        objective, precision = self.objective, as_dtype(self.settings.precision)
-        return self._programs.fill(
-            objective.signature.key(batch),
-            lambda: Differentiated(
-                objective, batch, precision, self.sd.compiler_options, self._messages
-            ),
-        )
+        key = self.objective.signature.key(batch)
+
+        def differentiate() -> Differentiated:
+            disabled = {*self.sd.compiler_options.disabled_passes, *self.placement.unfit_passes}
+            precision = as_dtype(self.settings.precision)
+            return Differentiated(self.objective, batch, precision, disabled, self._messages)
+
+        return self._programs.get(key) or self._programs.fill(key, differentiate)
 
     # Stepping
 
@@ -145,7 +147,7 @@ class Trainer:
         program: Differentiated,
         feeds: list[Any],
         rows: HostArray | None = None,
-        unroll: int = 1,
+        chunking: Chunking = ONE_STEP,
         check_first: bool = False,
     ) -> tuple[jax.Array, jax.Array | None]:
         """Starts a call of `Step`. Gives its loss, and if asked the early result of its checks."""
@@ -168,9 +170,9 @@ class Trainer:
             placement.batch(feeds),
             rows,
         )
-        key = program if rows is None else (program, rows.shape, unroll, *(x.shape for x in feeds))
+        key = program if rows is None else (program, chunking, *(x.shape for x in feeds))
         step = self._steps.get(key) or self._steps.fill(
-            key, lambda: Step(program, optimiser, placement, options, arguments, unroll)
+            key, lambda: Step(program, optimiser, placement, options, arguments, chunking)
         )
         try:
             with jax.enable_x64(True):
