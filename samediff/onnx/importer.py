@@ -16,7 +16,7 @@ from samediff.graph.types import HostArray
 from samediff.onnx import definitions
 from samediff.onnx.definitions import Opsets, title
 from samediff.onnx.files import Model, Source, read_model
-from samediff.onnx.registry import CONVERTERS, Node, canonical
+from samediff.onnx.registry import CONVERTERS, Node, canonical, check_call
 from samediff.onnx.support import check_support
 from samediff.onnx.tensors import declared_shape, dtype_of, read_tensor
 from samediff.onnx.weights import Role, Roles
@@ -92,10 +92,12 @@ class _Importer:
     def _hold(self, name: str, array: HostArray) -> SDVariable:
         role = self.roles.of(name, array)
         kind = VariableType.CONSTANT if role is Role.CONSTANT else VariableType.VARIABLE
-        # Sibling subgraphs may each have an initializer of one name.
-        variable = self.sd._holding(
-            array, kind, None if self.sd._names.prefix + name in self.sd else name
-        )
+        variable = self.sd._holding(array, kind, None)
+        if name not in self.sd:  # sibling subgraphs may each have an initializer of one name
+            table = self.sd._names
+            scope, table.prefix = table.prefix, ""
+            table.add(variable, name)
+            table.prefix = scope
         variable._is_state = role is Role.STATISTIC
         return variable
 
@@ -140,6 +142,7 @@ class _Importer:
             while inputs and inputs[-1] is None:
                 inputs.pop()
             attributes = {each.name: self._decode(each, scope) for each in node.attribute}
+            check_call(function, inputs, attributes)
             result = function(
                 Node(self.sd, node.op_type, opset, tuple(node.output)), *inputs, **attributes
             )

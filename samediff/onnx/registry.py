@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
@@ -60,5 +61,20 @@ def canonical(domain: str) -> str:
 
 def takes_attribute(function: Converter, name: str) -> bool:
     """Whether a converter handles an attribute."""
-    parameters = list(inspect.signature(function).parameters.values())[1:]
-    return any(p.name == name or p.kind is p.VAR_KEYWORD for p in parameters)
+    return any(p.name == name or p.kind is p.VAR_KEYWORD for p in _parameters(function))
+
+
+def check_call(function: Converter, inputs: Sequence[object], attributes: Collection[str]) -> None:
+    """Raises if a node lacks an input or attribute that its converter needs."""
+    for place, parameter in enumerate(_parameters(function)):
+        is_required = parameter.default is parameter.empty and parameter.name not in attributes
+        if is_required and parameter.kind is parameter.KEYWORD_ONLY:
+            raise SameDiffError(f"it needs the attribute {parameter.name!r}")
+        is_absent = place >= len(inputs)
+        if is_required and parameter.kind is parameter.POSITIONAL_OR_KEYWORD and is_absent:
+            raise SameDiffError(f"it needs the input {parameter.name!r}, at position {place}")
+
+
+@functools.cache
+def _parameters(function: Converter) -> list[inspect.Parameter]:
+    return list(inspect.signature(function).parameters.values())[1:]

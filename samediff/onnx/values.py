@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, VariableType, known_dims, known_value
-from samediff.graph.traversal import sorted_variables
+from samediff.graph.traversal import shape_deciders, sorted_variables
 from samediff.graph.types import HostArray
 
 V = SDVariable
@@ -17,15 +17,15 @@ class UnknownValue(SameDiffError):
     """The form of the graph depends on a value that only a run can tell."""
 
     def __init__(self, variable: V, what: str) -> None:
-        sources = sorted_variables([variable], stop=lambda v: v._static)
-        # The model's inputs whose values it is computed from.
+        sources = {*sorted_variables([variable], lambda v: v._static), *shape_deciders([variable])}
+        # The model's inputs whose values it follows from.
         self.inputs = [
-            v.name for v in sources if v.kind is VariableType.PLACEHOLDER and not v._inner
+            x.name for x in variable.sd.variables(VariableType.PLACEHOLDER) if x in sources
         ]
-        if variable._static:
-            cause = "a dynamic dim. Export the model with that dim fixed"
-        elif self.inputs and not variable._inner:
+        if self.inputs:
             cause = f"the values of the inputs {self.inputs}. Export the model with constants there"
+        elif variable._static:
+            cause = "a dynamic dim. Export the model with that dim fixed"
         else:
             cause = "values that are computed as the model runs. Export it with constants there"
         super().__init__(f"{what} must be known when the model is imported, but depends on {cause}")
@@ -70,3 +70,8 @@ def scalar(x: V) -> V:
 def is_number(count: object, number: float) -> bool:
     """Whether `count` is known to be this number; `==` on a variable would build a node."""
     return isinstance(count, int | float) and count == number
+
+
+def at_least_zero(count: Count) -> Count:
+    """`count`, or 0 if it is negative."""
+    return max(count, 0) if isinstance(count, int) else count.sd.math.maximum(count, 0)

@@ -140,17 +140,13 @@ def max_unpool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> V:
-    dims, rank = dims_of(x), x.ndim - 2
+    dims = dims_of(x)
     for axis, window in enumerate(kernel_shape):
-        stride, padding = strides[axis] if strides else 1, sum(pads[axis::rank])
+        stride, padding = strides[axis] if strides else 1, sum(pads[axis :: x.ndim - 2])
         dims[2 + axis] = (dims[2 + axis] - 1) * stride + window - padding
-    blank = array.zeros([math.prod(dims)], x.dtype)
-    y = array.scatter(blank, array.flatten(indices), array.flatten(x)).reshape(dims)
-    if output_shape is None:
-        return y
-    return array.pad(
-        y, [(0, wanted - dim) for wanted, dim in zip(counts(output_shape), dims, strict=True)]
-    )
+    dims = dims if output_shape is None else counts(output_shape)
+    blank = array.flatten(array.zeros(dims, x.dtype))
+    return array.scatter(blank, array.flatten(indices), array.flatten(x)).reshape(dims)
 
 
 @converter("GlobalAveragePool")

@@ -5,8 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from samediff.errors import SameDiffError, choice
-from samediff.graph import SDVariable, known_dims, known_value, literal
-from samediff.graph.types import INT64, HostArray, as_axes, as_axis, element_count
+from samediff.graph import SDVariable, cast, known_dims, known_value, literal
+from samediff.graph.types import (
+    FLOATS,
+    INT64,
+    HostArray,
+    as_axes,
+    as_axis,
+    at_least_float32,
+    element_count,
+)
 from samediff.onnx.registry import Node, converter
 from samediff.onnx.values import Count, Integers, counts, fixed_integers, is_number
 from samediff.ops import array
@@ -114,9 +122,12 @@ def gather_nd(node: Node, x: V, indices: V, *, batch_dims: int = 0) -> V:
 
 @converter("ScatterND")
 def scatter_nd(node: Node, x: V, indices: V, updates: V, *, reduction: str = "none") -> V:
-    return array.scatter_nd(
-        x, indices, updates, _REDUCTIONS[choice("reduction", reduction, _REDUCTIONS)]
-    )
+    if choice("reduction", reduction, (*_REDUCTIONS, "mean")) != "mean":
+        return array.scatter_nd(x, indices, updates, _REDUCTIONS[reduction.lower()])
+    wide = at_least_float32(x.dtype) if x.dtype in FLOATS else INT64
+    total = array.scatter_nd(cast(x, wide), indices, cast(updates, wide), "add")
+    count = array.scatter_nd(array.ones_like(total), indices, 1, "add")
+    return cast(total / count if x.dtype in FLOATS else total // count, x.dtype)
 
 
 @converter("Scatter", "ScatterElements")

@@ -92,7 +92,7 @@ def gemm(
     node: Node, a: V, b: V, c: V | None = None,
     *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0,
 ) -> V:  # fmt: skip
-    y = (a.T if transA else a) @ (b.T if transB else b)
+    y = (array.swapaxes(a, -1, -2) if transA and a.ndim > 1 else a) @ (b.T if transB else b)
     y = y if alpha == 1 else alpha * y
     if c is not None and beta != 0:
         y = y + (c if beta == 1 else beta * c)

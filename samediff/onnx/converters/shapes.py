@@ -9,13 +9,14 @@ from samediff.onnx.registry import Node, converter
 from samediff.onnx.values import (
     Count,
     Integers,
+    at_least_zero,
     counts,
     fixed_dim,
     fixed_integers,
     is_number,
     scalar,
 )
-from samediff.ops import array, cnn, math
+from samediff.ops import array, cnn
 from samediff.ops.array.joining import Split
 from samediff.ops.array.sizes import as_sizes, dims_of
 
@@ -128,20 +129,27 @@ def pad(
     amounts = counts(pads)
     if len(amounts) != 2 * len(chosen):
         raise SameDiffError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(amounts)}")
-    widths: list[tuple[Count, Count]] = [(0, 0)] * x.ndim
-    for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
-        widths[axis] = _positive(before), _positive(after)
-        start, surplus = _positive(-before), _positive(-after)
-        if not is_number(start, 0) or not is_number(surplus, 0):
-            x = x[(slice(None),) * axis + (slice(start, array.size(x, axis) - surplus),)]
+    pairs: list[tuple[Count, Count]] = [(0, 0)] * x.ndim
+    for i, axis in enumerate(chosen):
+        pairs[axis] = amounts[i], amounts[i + len(chosen)]
+    if not pairs:
+        return x
+    widths = [tuple(map(at_least_zero, pair)) for pair in pairs]
+    if mode != "constant":
+        return array.pad(_cropped(x, pairs), widths, mode)
     if isinstance(value, V):
         is_zero = (known := known_value(value)) is not None and not known.any()
         value = None if is_zero else scalar(value)
-    return array.pad(x, widths, mode, 0 if value is None else value) if x.ndim else x
+    return _cropped(array.pad(x, widths, mode, 0 if value is None else value), pairs)
 
 
-def _positive(count: Count) -> Count:
-    return max(count, 0) if isinstance(count, int) else math.maximum(count, 0)
+def _cropped(x: V, pads: Sequence[tuple[Count, Count]]) -> V:
+    """`x` without what the negative ones among `pads` take off."""
+    for axis, (before, after) in enumerate(pads):
+        start, surplus = at_least_zero(-before), at_least_zero(-after)
+        if not is_number(start, 0) or not is_number(surplus, 0):
+            x = x[(slice(None),) * axis + (slice(start, array.size(x, axis) - surplus),)]
+    return x
 
 
 @converter("DepthToSpace")

@@ -1,0 +1,63 @@
+"""Activations, normalisation and attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from samediff.graph import SDVariable, cast
+from samediff.graph.types import BOOL, at_least_float32
+from samediff.onnx.writer import Value, Writer, exporter
+from samediff.ops import array, math, nn
+from samediff.ops.array.sizes import dims_of
+from samediff.ops.nn.dense import per_channel
+
+V = SDVariable
+
+
+@exporter("gelu_tanh")
+def gelu_tanh(w: Writer, op: Any, x: V) -> Value:
+    return w.add("Gelu", x, approximate="tanh")
+
+
+@exporter("dropout")
+def dropout(w: Writer, op: Any, x: V, key: V, active: V) -> Value:
+    return w.add("Dropout", x, w.constant(op.rate, np.dtype("float32")), active)
+
+
+@exporter("normalize")
+def normalize(w: Writer, op: Any, x: V) -> Sequence[Value]:
+    """In the spelling that runtimes know as layer norm."""
+    wide = cast(x, at_least_float32(x.dtype))
+    mean = wide.mean(op.axes, keepdims=True)
+    centered = wide - mean if op.center else wide
+    variance = (centered**2).mean(op.axes, keepdims=True)
+    y = cast(centered / math.sqrt(variance + op.epsilon), x.dtype)
+    return y, mean if op.center else array.zeros_like(variance), variance
+
+
+@exporter("batch_norm")
+def batch_norm(w: Writer, op: Any, x: V, *vectors: V) -> Value:
+    if op.axis == 1 and all(vector.dtype == x.dtype for vector in vectors):
+        return w.add("BatchNormalization", x, *vectors[2:], *vectors[:2], epsilon=op.epsilon)
+    mean, variance, scale, offset = (per_channel(each, op.axis, x.ndim) for each in vectors)
+    return cast((x - mean) * (scale / math.sqrt(variance + op.epsilon)) + offset, x.dtype)
+
+
+@exporter("attention")
+def attention(w: Writer, op: Any, q: V, k: V, v: V, mask: V | None = None) -> Value:
+    if q.shape[2] != k.shape[2] or q.shape[2] is None:
+        k, v = (array.repeat(each, dims_of(q)[2] // dims_of(k)[2], 2) for each in (k, v))
+    scores = q.transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1) * op.scale
+    if mask is not None:
+        scores = (
+            array.where(mask, scores, -np.inf)
+            if mask.dtype == BOOL
+            else scores + cast(mask, q.dtype)
+        )
+    if op.causal:
+        scores = array.where(array.tri(dims_of(q)[1], dims_of(k)[1], dtype=bool), scores, -np.inf)
+    weights = nn.softmax(scores)
+    if mask is not None:  # ONNX's softmax gives NaN for a query that sees no key
+        weights = array.where(scores.max(-1, keepdims=True) == -np.inf, 0, weights)
+    return (weights @ v.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)

@@ -1,0 +1,145 @@
+"""Collects the ONNX nodes of one graph, and holds the table of what writes each of our ops."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from samediff.graph import DType, DynamicCustomOp, Literal, SDVariable, known_value
+from samediff.graph.context import deriving
+from samediff.graph.traversal import sorted_ops
+from samediff.graph.types import INTEGERS, HostArray, element_count
+from samediff.onnx.tensors import TYPE_CODES, describe
+
+# A variable, which is written when it is first used, or the name of a tensor that is written.
+Value: TypeAlias = SDVariable | str
+Exporter: TypeAlias = Callable[..., Value | Sequence[Value]]
+E = TypeVar("E", bound=Exporter)
+
+EXPORTERS: dict[str, Exporter] = {}
+
+_LONGEST_SIZES = 32
+
+
+def exporter(*op_names: str) -> Callable[[E], E]:
+    """A decorator for the function that writes these ops.
+
+    It takes the writer, the node and its inputs, and gives the outputs: tensors that it wrote,
+    or variables that spell the op out in simpler ones.
+    """
+
+    def register(function: E) -> E:
+        EXPORTERS.update(dict.fromkeys(op_names, function))
+        return function
+
+    return register
+
+
+def written_out(variable: SDVariable) -> HostArray | None:
+    """The value of a literal, or of sizes that are known; these need no nodes behind them."""
+    if isinstance(variable.op, Literal):
+        return variable.op.value
+    count = element_count(variable.shape)
+    is_sizes = variable.dtype in INTEGERS and count is not None and count <= _LONGEST_SIZES
+    return known_value(variable) if is_sizes and variable._static else None
+
+
+class Names:
+    """Hands out names that are new in the whole model, as ONNX asks."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken, self._uses = set(taken), Counter[str]()
+
+    def fresh(self, stem: str) -> str:
+        """`stem`, or that with a number."""
+        name = stem
+        while name in self._taken:
+            self._uses[stem] += 1
+            name = f"{stem}_{self._uses[stem]}"
+        self._taken.add(name)
+        return name
+
+
+class Writer:
+    """The nodes of one ONNX graph. `given` names the tensors that it gets from outside."""
+
+    def __init__(self, names: Names, given: dict[SDVariable, str]) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self._names, self._tensors, self._stem = names, given, "value"
+
+    def name(self, value: Value) -> str:
+        """The tensor that holds `value`; the nodes that compute it are written if they are not yet."""
+        if isinstance(value, str):
+            return value
+        for op in sorted_ops([value], lambda v: v in self._tensors or written_out(v) is not None):
+            self._write(op)
+        if value not in self._tensors:
+            array = written_out(value)
+            self._tensors[value] = self.constant(
+                value._stored() if array is None else array, stem=value.name
+            )
+        return self._tensors[value]
+
+    def add(self, op_type: str, *inputs: Value, **attributes: Any) -> str:
+        """Writes a node with one output."""
+        return self.add_many(op_type, inputs, 1, **attributes)[0]
+
+    def add_many(
+        self, op_type: str, inputs: Iterable[Value], count: int, **attributes: Any
+    ) -> list[str]:
+        """Writes a node with `count` outputs."""
+        names = list(map(self.name, inputs))
+        outputs = [self._names.fresh(self._stem) for _ in range(count)]
+        self.nodes.append(helper.make_node(op_type, names, outputs, outputs[0], **attributes))
+        return outputs
+
+    def constant(self, data: Any, dtype: DType | None = None, stem: str = "constant") -> str:
+        """Writes a constant."""
+        name, tensor = self._names.fresh(stem), numpy_helper.from_array(np.asarray(data, dtype))
+        self.nodes.append(helper.make_node("Constant", [], [name], name, value=tensor))
+        return name
+
+    def integers(self, entries: Iterable[int]) -> str:
+        """Writes an int64 vector."""
+        return self.constant(list(entries), np.dtype("int64"))
+
+    def cast(self, value: Value, dtype: DType) -> str:
+        """Writes a cast."""
+        return self.add("Cast", value, to=TYPE_CODES[dtype])
+
+    def copy(self, value: Value, name: str) -> None:
+        """Gives `value` a name that was kept for it."""
+        if (source := self.name(value)) != name:
+            self.nodes.append(helper.make_node("Identity", [source], [name], name))
+
+    def subgraph(
+        self,
+        inputs: Sequence[SDVariable],
+        captured: dict[SDVariable, Value],
+        outputs: Sequence[SDVariable],
+    ) -> onnx.GraphProto:
+        """`outputs` as a graph of `inputs`, which reads the `captured` tensors of this one."""
+        declared = [describe(self._names.fresh(x.name), x.dtype, x.shape) for x in inputs]
+        given = {inner: self.name(outer) for inner, outer in captured.items()}
+        inner = Writer(
+            self._names, given | {x: each.name for x, each in zip(inputs, declared, strict=True)}
+        )
+        results = [describe(inner.add("Identity", y), y.dtype, y.shape) for y in outputs]
+        return helper.make_graph(inner.nodes, self._names.fresh("body"), declared, results)
+
+    def _write(self, op: DynamicCustomOp) -> None:
+        outer, self._stem = self._stem, op.name
+        with deriving(op.sd, op.name, op.location):
+            if op.op_name in EXPORTERS:
+                result = EXPORTERS[op.op_name](self, op, *op.args)
+            else:
+                assert op.onnx_name is not None
+                result = self.add_many(op.onnx_name, op.args, len(op.outputs), **op.attributes)
+            results = [result] if isinstance(result, Value) else result
+            self._tensors.update(zip(op.outputs, map(self.name, results), strict=True))
+        self._stem = outer
