@@ -172,7 +172,7 @@ def _unmasked(entry: Any) -> list[Any]:
 
 
 class Take(Linear):
-    """Slices of the first input along one axis. With `wrap`, negative indices count from the end."""
+    """Slices of the first input along one axis. With `wrap`, -1 means the last."""
 
     op_name, onnx_name, tensorflow_name = "take", "Gather", "GatherV2"
     axis: int = 0
@@ -203,7 +203,7 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> SDVariable:
 
 
 def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> SDVariable:
-    """One element of `x` for each of `indices`, which have the rank of `x` and pick along `axis`."""
+    """One element of `x` for each of `indices`, which have its rank and pick along `axis`."""
     x, indices = as_variable(x), as_integers(indices, "Indices")
     if indices.ndim != x.ndim:
         raise SameDiffError(f"The indices {indices} must have the rank of {x}.")

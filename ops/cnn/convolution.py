@@ -6,12 +6,12 @@ from typing import Any
 import jax
 
 from samediff.errors import SameDiffError
-from samediff.graph import Operand, SDVariable, Shape, promote
+from samediff.graph import Operand, SDVariable, Shape, as_float, promote
 from samediff.graph.types import as_int
 from samediff.ops.cnn.windows import Padding, PerAxis, Windowed, spatial_rank, window_attributes
 from samediff.ops.nn.dense import add_bias
 
-__all__ = ["conv"]
+__all__ = ["conv", "depthwise_conv", "separable_conv"]
 
 
 def correlate(
@@ -81,3 +81,34 @@ def conv(
     x, kernel = promote(x, kernel, to_float=True)
     geometry = window_attributes(spatial_rank(x.shape), stride, dilation, padding, padding_mode)
     return add_bias(Conv.of(x, kernel, groups=as_int(groups, "groups", 1), **geometry), bias, 1)
+
+
+def depthwise_conv(
+    x: Operand,
+    kernel: Operand,
+    bias: Operand | None = None,
+    stride: PerAxis = 1,
+    dilation: PerAxis = 1,
+    padding: Padding = 0,
+    padding_mode: str = "explicit_round_down",
+) -> SDVariable:
+    """`conv` of each channel on its own, to M maps each, with a kernel [C·M, 1, *window]."""
+    x = as_float(x)
+    spatial_rank(x.shape)
+    channels = as_int(x.shape[1], f"The number of channels of {x}")
+    return conv(x, kernel, bias, stride, dilation, channels, padding, padding_mode)
+
+
+def separable_conv(
+    x: Operand,
+    depthwise: Operand,
+    pointwise: Operand,
+    bias: Operand | None = None,
+    stride: PerAxis = 1,
+    dilation: PerAxis = 1,
+    padding: Padding = 0,
+    padding_mode: str = "explicit_round_down",
+) -> SDVariable:
+    """`depthwise_conv`, then `conv` with the kernel `pointwise` [K, C·M, 1, ...]."""
+    maps = depthwise_conv(x, depthwise, None, stride, dilation, padding, padding_mode)
+    return conv(maps, pointwise, bias)

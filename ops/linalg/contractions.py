@@ -12,7 +12,7 @@ from samediff.graph.types import as_axes, as_axis, as_int, may_equal
 from samediff.ops.array import diagonal, flatten, moveaxis, stack, transpose, unstack
 from samediff.ops.linalg.products import LETTERS, Subscripts, contract
 
-__all__ = ["cross", "einsum", "outer", "tensordot", "trace"]
+__all__ = ["cross", "dot", "einsum", "outer", "tensordot", "trace"]
 
 V = SDVariable
 
@@ -110,6 +110,12 @@ def tensordot(a: Operand, b: Operand, axes: int | Sequence[Any] = 2) -> V:
     second = "".join(LETTERS[partners.get(axis, a.ndim + axis)] for axis in range(b.ndim))
     out = "".join(each for each in first + second if (each in first) != (each in second))
     return contract(a, b, Subscripts(first, second, out))
+
+
+def dot(a: Operand, b: Operand) -> V:
+    """Sums products over the last axis of `a`, and the only or last but one of `b`."""
+    a, b = promote(a, b)
+    return tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
 
 
 def outer(a: Operand, b: Operand) -> V:

@@ -134,6 +134,6 @@ def solve_triangular(a: Operand, b: Operand, lower: bool = False) -> V:
 
 
 def lstsq(a: Operand, b: Operand, rtol: float | None = None) -> V:
-    """The shortest x that brings a @ x nearest to b, from a [..., m, n] and b [..., m, k] or [m]."""
+    """The shortest x that brings a @ x nearest to b; a is [..., m, n], b [..., m, k] or [m]."""
     a, b = promote(a, b, to_float=True)
     return pinv(a, rtol) @ b

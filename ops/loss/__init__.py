@@ -2,3 +2,4 @@
 
 from samediff.ops.loss.classification import *
 from samediff.ops.loss.regression import *
+from samediff.ops.loss.sequences import *

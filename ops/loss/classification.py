@@ -1,14 +1,25 @@
-"""Losses on logits. `weights` and `reduction` are as for the regression losses."""
+"""Losses on classes. `weights` and `reduction` are as for the regression losses."""
 
 from samediff.errors import SameDiffError
-from samediff.graph import Operand, SDVariable, as_float, as_variable, cast
+from samediff.graph import Operand, SDVariable, as_variable, cast
 from samediff.graph.types import FLOATS, as_axis, may_equal
 from samediff.ops.array import moveaxis, one_hot, size, where
 from samediff.ops.loss.weighting import paired, reduce_loss
-from samediff.ops.math import isinf
-from samediff.ops.nn import log_softmax, softplus
+from samediff.ops.math import isinf, log
+from samediff.ops.nn import log_softmax, relu, softplus
 
-__all__ = ["sigmoid_cross_entropy", "softmax_cross_entropy"]
+__all__ = ["hinge_loss", "log_loss", "sigmoid_cross_entropy", "softmax_cross_entropy"]
+
+
+def _smooths(label_smoothing: float) -> bool:
+    if not 0 <= label_smoothing <= 1:
+        raise SameDiffError(f"label_smoothing must be from 0 to 1, but is {label_smoothing}.")
+    return label_smoothing > 0
+
+
+def _times(p: SDVariable, cost: SDVariable) -> SDVariable:
+    """p cost, where what never happens costs nothing."""
+    return p * where((p == 0) & isinf(cost), 0, cost)
 
 
 def softmax_cross_entropy(
@@ -24,7 +35,7 @@ def softmax_cross_entropy(
     `labels` are class numbers, in the shape of `logits` without that axis, or probabilities in
     the shape of `logits`. A class number out of range is an error.
     """
-    logits = as_float(logits)
+    logits, _, dtype = paired(logits, 0)
     axis = as_axis(axis, logits.ndim)
     log_p = log_softmax(moveaxis(logits, axis, -1))
     given = as_variable(labels)
@@ -32,15 +43,15 @@ def softmax_cross_entropy(
         terms = -where(one_hot(given, size(logits, axis), bool), log_p, 0).sum(-1)
     elif may_equal(given.shape, logits.shape):
         p = moveaxis(cast(as_variable(labels, logits.dtype), logits.dtype), axis, -1)
-        terms = -(p * where((p == 0) & isinf(log_p), 0, log_p)).sum(-1)
+        terms = -_times(p, log_p).sum(-1)
     else:
         raise SameDiffError(
             f"For logits {logits}, the labels must be integers of shape {log_p.shape[:-1]} or "
             f"probabilities of shape {logits.shape}, but are {given}."
         )
-    if label_smoothing:
+    if _smooths(label_smoothing):
         terms = (1 - label_smoothing) * terms - label_smoothing * log_p.mean(-1)
-    return reduce_loss(terms, weights, reduction)
+    return reduce_loss(terms, weights, reduction, dtype)
 
 
 def sigmoid_cross_entropy(
@@ -51,7 +62,31 @@ def sigmoid_cross_entropy(
     label_smoothing: float = 0.0,
 ) -> SDVariable:
     """Binary cross-entropy of each logit against a label between 0 and 1."""
-    z, p = paired(logits, labels)
-    if label_smoothing:
+    z, p, dtype = paired(logits, labels)
+    if _smooths(label_smoothing):
         p = (1 - label_smoothing) * p + label_smoothing / 2
-    return reduce_loss(p * softplus(-z) + (1 - p) * softplus(z), weights, reduction)
+    return reduce_loss(
+        _times(p, softplus(-z)) + _times(1 - p, softplus(z)), weights, reduction, dtype
+    )
+
+
+def hinge_loss(
+    logits: Operand, labels: Operand, weights: Operand | None = None, reduction: str = "mean"
+) -> SDVariable:
+    """max(0, 1 - logit) for a positive label, and max(0, 1 + logit) for 0 or a negative one."""
+    z, y, dtype = paired(logits, labels)
+    return reduce_loss(relu(1 - where(y > 0, z, -z)), weights, reduction, dtype)
+
+
+def log_loss(
+    probabilities: Operand,
+    labels: Operand,
+    weights: Operand | None = None,
+    reduction: str = "mean",
+    epsilon: float = 1e-7,
+) -> SDVariable:
+    """Binary cross-entropy of probabilities, with `epsilon` added inside each logarithm."""
+    q, p, dtype = paired(probabilities, labels)
+    # Written so, since a compiler may regroup 1 - q + epsilon and round epsilon away.
+    terms = -p * log(q + epsilon) - (1 - p) * log(abs(1 - q) + epsilon)
+    return reduce_loss(terms, weights, reduction, dtype)

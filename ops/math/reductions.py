@@ -228,6 +228,11 @@ def safe_sqrt(x: V) -> V:
     return where(x == 0, 0, sqrt(where(x == 0, 1, x)))
 
 
+def length(x: V, axis: Axes, keepdims: bool = False) -> V:
+    """The Euclidean length, with gradient 0 at a zero vector."""
+    return safe_sqrt(sum(square(x), axis, keepdims))
+
+
 def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> V:
     """log(sum(exp(x))), without overflow. A row of -inf gives -inf, and no gradient."""
     x = as_float(x)

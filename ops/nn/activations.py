@@ -16,8 +16,8 @@ from samediff.ops.math import clip, erf, exp, expm1, tanh
 
 __all__ = [
     "activation", "elu", "gelu_erf", "gelu_tanh", "hard_sigmoid", "hard_swish", "leaky_relu",
-    "log_sigmoid", "mish", "prelu", "relu", "relu6", "scaled_tanh", "selu", "sigmoid", "softplus",
-    "softsign", "swish", "thresholded_relu",
+    "log_sigmoid", "mish", "prelu", "rational_tanh", "relu", "relu6", "scaled_tanh", "selu",
+    "sigmoid", "softplus", "softsign", "swish", "thresholded_relu",
 ]  # fmt: skip
 
 V = SDVariable
@@ -152,6 +152,14 @@ def hard_sigmoid(x: Operand, alpha: float = 0.2, beta: float = 0.5) -> V:
 def scaled_tanh(x: Operand, alpha: float = 1.0, beta: float = 1.0) -> V:
     """alpha tanh(beta x)."""
     return alpha * tanh(beta * as_float(x))
+
+
+def rational_tanh(x: Operand) -> V:
+    """1.7159 tanh(2 x / 3), with tanh(y) taken as sign(y) (1 - 1 / (1 + |y| + y² + 1.41645 y⁴))."""
+    x = as_float(x)
+    y = clip(cast(x, at_least_float32(x.dtype)) * (2 / 3), -1e4, 1e4)
+    slope = 1 + abs(y) * (1 + 1.41645 * y * y)
+    return cast(1.7159 * y * slope / (1 + abs(y) * slope), x.dtype)
 
 
 def thresholded_relu(x: Operand, alpha: float = 1.0) -> V:

@@ -1,3 +1,4 @@
 """`sd.random`: draws that are new in each evaluation, training step and loop iteration."""
 
+from samediff.ops.random.discrete import *
 from samediff.ops.random.distributions import *

@@ -6,12 +6,13 @@ import jax
 
 from samediff.errors import SameDiffError
 from samediff.graph import DType, DTypeLike, DynamicCustomOp, Operand, SDVariable, Shape, cast
-from samediff.graph.types import FLOATS, HostArray
+from samediff.graph.types import FLOATS, HostArray, at_least_float32
 from samediff.ops.array.creation import float_or
 from samediff.ops.array.sizes import Sizes, as_sizes, declared_shape
+from samediff.ops.math import exp, log1p
 from samediff.ops.random.keys import as_key, new_key
 
-__all__ = ["bernoulli", "normal", "uniform"]
+__all__ = ["bernoulli", "exponential", "log_normal", "normal", "truncated_normal", "uniform"]
 
 
 class Draw(DynamicCustomOp):
@@ -51,7 +52,20 @@ class RandomNormal(Draw):
     op_name, onnx_name, tensorflow_name = "random_normal", "RandomNormal", "RandomStandardNormal"
 
     def lower(self, key: jax.Array, shape: HostArray) -> jax.Array:
-        return jax.random.normal(as_key(key), shape.tolist(), self.dtype)
+        wide = at_least_float32(self.dtype)  # 16 random bits would cut the tails off
+        return jax.random.normal(as_key(key), shape.tolist(), wide).astype(self.dtype)
+
+
+class RandomTruncatedNormal(Draw):
+    """Standard normal, given that it lies between -2 and 2."""
+
+    op_name, tensorflow_name = "random_truncated_normal", "TruncatedNormal"
+
+    def lower(self, key: jax.Array, shape: HostArray) -> jax.Array:
+        wide = at_least_float32(self.dtype)
+        return jax.random.truncated_normal(as_key(key), -2, 2, shape.tolist(), wide).astype(
+            self.dtype
+        )
 
 
 def uniform(
@@ -67,6 +81,26 @@ def normal(
 ) -> SDVariable:
     """Normal with the given mean and standard deviation, and differentiable in both."""
     return RandomNormal.draw(shape, dtype) * std + mean
+
+
+def truncated_normal(
+    shape: Sizes, mean: Operand = 0.0, std: Operand = 1.0, dtype: DTypeLike | None = None
+) -> SDVariable:
+    """As `normal`, but never more than 2 `std` from the mean."""
+    return RandomTruncatedNormal.draw(shape, dtype) * std + mean
+
+
+def log_normal(
+    shape: Sizes, mean: Operand = 0.0, std: Operand = 1.0, dtype: DTypeLike | None = None
+) -> SDVariable:
+    """The exponential of `normal(shape, mean, std)`."""
+    return exp(normal(shape, mean, std, dtype))
+
+
+def exponential(shape: Sizes, rate: Operand = 1.0, dtype: DTypeLike | None = None) -> SDVariable:
+    """Exponential with mean 1 / `rate`, and differentiable in it."""
+    unit = RandomUniform.draw(shape, at_least_float32(float_or(dtype)))
+    return cast(-log1p(-unit), float_or(dtype)) / rate
 
 
 def bernoulli(shape: Sizes, p: Operand = 0.5, dtype: DTypeLike | None = None) -> SDVariable:

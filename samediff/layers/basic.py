@@ -4,6 +4,7 @@
 False for none, or its values. `activation` names one of `sd.nn.activation`.
 """
 
+import math
 from typing import Any
 
 from samediff.errors import SameDiffError
@@ -14,8 +15,9 @@ from samediff.layers.weights import feature_count, layer_scope, weight
 from samediff.ops import cnn, nn
 from samediff.ops.array.creation import float_or
 from samediff.ops.cnn.windows import Padding, PerAxis, per_axis, spatial_rank
+from samediff.ops.nn.dense import per_channel
 
-__all__ = ["conv", "dense", "embedding", "fully_connected"]
+__all__ = ["conv", "deconv", "dense", "embedding", "fully_connected", "prelu", "separable_conv"]
 
 
 def bias_for(x: SDVariable, units: int, bias: Any) -> SDVariable | None:
@@ -92,6 +94,77 @@ def conv(
             x, kernel, bias_for(x, maps, bias), stride, dilation, groups, padding, padding_mode
         )
         return activated(y, activation)
+
+
+def deconv(
+    x: Operand,
+    maps: int,
+    window: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding: Padding = 0,
+    padding_mode: str = "explicit_round_down",
+    output_padding: PerAxis = 0,
+    activation: str | None = None,
+    bias: Any = True,
+    init: Initializer = "he",
+    name: str | None = None,
+) -> SDVariable:
+    """`sd.cnn.deconv` to `maps` channels, with `kernel` [C, maps/groups, *window] and `bias`."""
+    x, maps = as_float(x), as_int(maps, "maps", 1)
+    window, channels = per_axis(window, spatial_rank(x.shape), "window"), feature_count(x, 1)
+    if maps % as_int(groups, "groups", 1):
+        raise SameDiffError(f"{groups} groups do not divide the {maps} output maps.")
+    taps = math.prod(window)
+    # Each output sees only one in `stride` of the taps along each axis.
+    fan_in = channels // groups * taps // math.prod(per_axis(stride, len(window), "stride"))
+    with layer_scope(name, "deconv"):
+        init = with_fans(init, fan_in, maps // groups * taps)
+        kernel = weight("kernel", (channels, maps // groups, *window), init, x.dtype)
+        geometry = stride, dilation, groups, padding, padding_mode, output_padding
+        return activated(cnn.deconv(x, kernel, bias_for(x, maps, bias), *geometry), activation)
+
+
+def separable_conv(
+    x: Operand,
+    maps: int,
+    window: PerAxis,
+    *,
+    multiplier: int = 1,
+    stride: PerAxis = 1,
+    dilation: PerAxis = 1,
+    padding: Padding = 0,
+    padding_mode: str = "explicit_round_down",
+    activation: str | None = None,
+    bias: Any = True,
+    init: Initializer = "he",
+    name: str | None = None,
+) -> SDVariable:
+    """`sd.cnn.separable_conv` to `maps` channels, with `depthwise`, `pointwise` and `bias`.
+
+    The depthwise step makes `multiplier` maps of each channel.
+    """
+    x, maps = as_float(x), as_int(maps, "maps", 1)
+    window = per_axis(window, spatial_rank(x.shape), "window")
+    inner = feature_count(x, 1) * as_int(multiplier, "multiplier", 1)
+    with layer_scope(name, "separable_conv"):
+        depthwise = weight("depthwise", (inner, 1, *window), init, x.dtype)
+        pointwise = weight("pointwise", (maps, inner, *[1] * len(window)), init, x.dtype)
+        geometry = stride, dilation, padding, padding_mode
+        y = cnn.separable_conv(x, depthwise, pointwise, bias_for(x, maps, bias), *geometry)
+        return activated(y, activation)
+
+
+def prelu(
+    x: Operand, *, axis: int = 1, init: Initializer = 0.25, name: str | None = None
+) -> SDVariable:
+    """`sd.nn.prelu`, with a trained slope `alpha` for each index of `axis`."""
+    x = as_float(x)
+    with layer_scope(name, "prelu"):
+        alpha = weight("alpha", (feature_count(x, axis),), init, x.dtype)
+        return nn.prelu(x, per_channel(alpha, axis, x.ndim))
 
 
 def embedding(

@@ -12,7 +12,7 @@ from samediff.ops.nn.dense import per_channel
 from samediff.ops.nn.normalization import Normalize
 from samediff.ops.training_mode import TrackAverage, training_flag
 
-__all__ = ["batch_norm", "layer_norm"]
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
 V = SDVariable
 
@@ -66,13 +66,35 @@ def tracked_batch_norm(
     return Switch.of(training_flag(training, unless_frozen=mean.name), y * gain + shift, inferred)
 
 
+def _scale_and_offset(x: V, axis: int) -> tuple[V, V]:
+    shape = (feature_count(x, axis),)
+    return weight("scale", shape, "ones", x.dtype), weight("offset", shape, "zeros", x.dtype)
+
+
 def layer_norm(x: Operand, *, epsilon: float = 1e-5, name: str | None = None) -> V:
     """Normalises over the last axis, with `scale` and `offset`."""
     x = as_float(x)
-    shape = (feature_count(x, -1),)
     with layer_scope(name, "layer_norm"):
-        scale, offset = (
-            weight("scale", shape, "ones", x.dtype),
-            weight("offset", shape, "zeros", x.dtype),
-        )
-        return nn.layer_norm(x, scale, offset, epsilon=epsilon)
+        return nn.layer_norm(x, *_scale_and_offset(x, -1), epsilon=epsilon)
+
+
+def rms_norm(x: Operand, *, epsilon: float = 1e-5, name: str | None = None) -> V:
+    """Divides by the root mean square over the last axis, with `scale`."""
+    x = as_float(x)
+    with layer_scope(name, "rms_norm"):
+        scale = weight("scale", (feature_count(x, -1),), "ones", x.dtype)
+        return nn.rms_norm(x, scale, epsilon=epsilon)
+
+
+def group_norm(x: Operand, groups: int, *, epsilon: float = 1e-5, name: str | None = None) -> V:
+    """Normalises [N, C, ...] in `groups` groups of channels, with `scale` and `offset` [C]."""
+    x = as_float(x)
+    with layer_scope(name, "group_norm"):
+        return nn.group_norm(x, groups, *_scale_and_offset(x, 1), epsilon)
+
+
+def instance_norm(x: Operand, *, epsilon: float = 1e-5, name: str | None = None) -> V:
+    """Normalises each channel of each example of [N, C, *spatial], with `scale` and `offset`."""
+    x = as_float(x)
+    with layer_scope(name, "instance_norm"):
+        return nn.instance_norm(x, *_scale_and_offset(x, 1), epsilon)

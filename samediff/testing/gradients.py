@@ -1,21 +1,28 @@
-"""Compares a graph's gradients with central differences."""
+"""Compares a graph's gradients with central differences, at one point."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from samediff.errors import SameDiffError
-from samediff.graph import SDVariable
 from samediff.graph.data import host_copy
-from samediff.graph.types import FLOAT64, FLOATS, HostArray, as_int
+from samediff.graph.types import FLOAT64, as_int, concrete, is_concrete
 from samediff.samediff import SameDiff
-
-Function = Callable[..., SDVariable | Sequence[SDVariable]]
+from samediff.testing.derivatives import (
+    Arrays,
+    Tolerance,
+    compare_with_differences,
+    differentiate,
+    named,
+    repeatable,
+    with_cotangents,
+)
 
 
 def check_gradients(
-    function: Function,
+    function: Callable[..., Any],
     *arrays: Any,
     order: int = 1,
     step: float = 1e-6,
@@ -33,49 +40,23 @@ def check_gradients(
 
     >>> check_gradients(lambda sd, a, b: sd.math.tanh(a @ b), np.eye(2), np.ones((2, 3)), order=2)
     """
-    sd, rng = SameDiff(seed, FLOAT64), np.random.default_rng(seed)
-    sd._next_evaluation = lambda: 0  # every run must see the same random draws
-    point = {}
-    for i, data in enumerate(arrays):
-        array = host_copy(data, None, FLOAT64, f"Input {i}")
-        point[
-            sd.placeholder(
-                f"input{i}", [None] * array.ndim if unknown_dims else array.shape, array.dtype
-            )
-        ] = array
-    result = function(sd, *point)
-    inputs = [x for x in point if x.dtype in FLOATS]
-    outputs = [
-        y for y in (result if isinstance(result, Sequence) else [result]) if y.dtype in FLOATS
+    sd, rng = repeatable(SameDiff(seed, FLOAT64)), np.random.default_rng(seed)
+    feeds = {f"input {i}": host_copy(a, None, FLOAT64, f"Input {i}") for i, a in enumerate(arrays)}
+    inputs = [
+        sd.placeholder(name, [None] * array.ndim if unknown_dims else array.shape, array.dtype)
+        for name, array in feeds.items()
     ]
-    if not inputs or not outputs:
-        raise SameDiffError(
-            "There is no gradient to check: it takes a float input and a float output."
-        )
+    outputs = named(jax.tree.leaves(function(sd, *inputs)), "output")
+    orders = differentiate(sd, inputs, outputs, as_int(order, "order", 1))
+    if not orders:
+        raise SameDiffError("There is no gradient to check: it takes a float input and output.")
 
-    # Each order differentiates a random mixture of the order below, all in one program.
-    mixtures, gradients = [], []
-    for _ in range(as_int(order, "order", 1)):
-        terms = [y * sd.random.normal(sd.array.shape(y)) for y in outputs]
-        mixtures.append(sd.array.stack([term.sum() for term in terms]).sum())
-        outputs = sd.grad(mixtures[-1], inputs)
-        gradients += outputs
+    def run(feeds: Arrays, names: Sequence[str]) -> Arrays:
+        return sd.output(feeds, list(names), training=training)
 
-    def run(feeds: dict[SDVariable, HostArray]) -> tuple[HostArray, list[HostArray]]:
-        values = sd._run(feeds, (*mixtures, *gradients), training)
-        return np.array(values[:order]), values[order:]
-
-    levels, analytic = run(point)
-    for position, x in enumerate(inputs):
-        direction = rng.standard_normal(point[x].shape)
-        above, below = (run(point | {x: point[x] + s * direction})[0] for s in (step, -step))
-        for level, numeric in enumerate((above - below) / (2 * step)):
-            terms_along = analytic[level * len(inputs) + position] * direction
-            rounding = 4 * np.finfo(float).eps * abs(levels[level]) / step
-            tolerance = atol + rtol * np.linalg.norm(terms_along.ravel()) + rounding
-            if not abs(terms_along.sum() - numeric) <= tolerance < np.inf:
-                raise AssertionError(
-                    f"The gradient of order {level + 1} for {x.name.replace('input', 'input ')} is wrong: "
-                    f"along a random direction it gives {terms_along.sum():.9g}, and central "
-                    f"differences give {numeric:.9g}."
-                )
+    if all(is_concrete(y.shape) for y in outputs):
+        shapes = {y.name: concrete(y.shape) for y in outputs}
+    else:
+        shapes = {name: y.shape for name, y in run(feeds, orders[0].targets).items()}
+    feeds = with_cotangents(orders, feeds, shapes, rng)
+    compare_with_differences(run, orders, feeds, rng, Tolerance(step, rtol, atol))
