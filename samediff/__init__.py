@@ -3,6 +3,8 @@
 from samediff.compiler import CompilerOptions
 from samediff.errors import SameDiffError
 from samediff.graph import DynamicCustomOp, SDVariable, VariableType
+from samediff.graph.wrapping import wrap_jax
+from samediff.inference import Engine
 from samediff.samediff import SameDiff
 from samediff.training import History, TrainingConfig
 from samediff.version import __version__
@@ -10,6 +12,7 @@ from samediff.version import __version__
 __all__ = [
     "CompilerOptions",
     "DynamicCustomOp",
+    "Engine",
     "History",
     "SDVariable",
     "SameDiff",
@@ -17,4 +20,5 @@ __all__ = [
     "TrainingConfig",
     "VariableType",
     "__version__",
+    "wrap_jax",
 ]

@@ -16,6 +16,7 @@ from samediff.graph.effects import current_effects
 from samediff.graph.evaluate import evaluate_body
 from samediff.graph.rewrite import Variables, rewrite, same_variables
 from samediff.graph.subgraph import enclose, parameter
+from samediff.graph.traversal import sorted_variables
 from samediff.graph.types import may_equal
 from samediff.ops.array import zeros_like
 from samediff.ops.control.backward import BodyGradient, present, true_at
@@ -29,6 +30,7 @@ from samediff.ops.control.operands import (
     spread,
     unite,
 )
+from samediff.ops.control.residuals import cheapest_to_store
 from samediff.ops.training_mode import without_state_updates
 
 
@@ -86,6 +88,12 @@ class Scan(BodyOp):
     def varying(self) -> int:
         return self.carries + self.sequences
 
+    @property
+    def length(self) -> int | None:
+        """The number of trips, if it is known."""
+        (length,) = known_dims(self.args[0])
+        return length if isinstance(length, int) else None
+
     def parameter_shape(self, index: int, operand: SDVariable) -> Shape:
         return operand.shape[1:] if self.carries <= index < self.varying else operand.shape
 
@@ -131,6 +139,21 @@ class Scan(BodyOp):
             self.unroll,
         )
         return [*finals, *stacked]
+
+    def simplify(self) -> Variables | None:
+        """Stacking the slices of a sequence gives that sequence."""
+        n, m, body = self.carries, self.varying, self.body
+        sequences = dict(zip(body.inputs[n:m], self.operands[n:m], strict=True))
+        kept = [i for i, y in enumerate(body.outputs) if i < n or y not in sequences]
+        if len(kept) == len(body.outputs):
+            return None
+        smaller = (
+            self.rebuilt(body=body.with_outputs(body.outputs[i] for i in kept)).outputs
+            if kept
+            else ()
+        )
+        found = dict(zip(kept, smaller, strict=True))
+        return [found[i] if i in found else sequences[y] for i, y in enumerate(body.outputs)]
 
     def pull_back(self, gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
         n, m = self.carries, self.varying
@@ -193,10 +216,11 @@ class Scan(BodyOp):
         """For each varying value that the gradient reads, its stack over all iterations."""
         n, m, body = self.carries, self.varying, gradient.body
         if self.checkpoint:
-            read = Subgraph((), tuple(gradient.results.values())).used
-            residuals = [inner for inner in body.inputs[:m] if inner in read]
+            used = set(sorted_variables(gradient.results.values()))
+            residuals = [inner for inner in body.inputs[:m] if inner in used]
         else:
-            residuals = gradient.residuals(body.inputs[:m])
+            read = gradient.residuals(body.inputs[:m])
+            residuals = cheapest_to_store(read, body.inputs[:m], free=body.inputs[n:m])
         sequences = dict(zip(body.inputs[n:m], self.operands[n:m], strict=True))
         stored = {inner: sequences[inner] for inner in residuals if inner in sequences}
         if computed := [inner for inner in residuals if inner not in sequences]:

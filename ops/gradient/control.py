@@ -27,7 +27,8 @@ from samediff.ops.linear import KeepsDType
 from samediff.ops.math import clip, maximum, sqrt, square
 
 __all__ = [
-    "barrier", "checkpoint", "clip_by_norm", "clip_by_value", "custom", "reverse", "scale", "stop", "straight_through",
+    "barrier", "checkpoint", "clip_by_norm", "clip_by_value", "custom", "reverse",
+    "scale", "stop", "straight_through",
 ]  # fmt: skip
 
 V = SDVariable

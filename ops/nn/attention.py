@@ -1,5 +1,6 @@
 """Scaled dot-product attention."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -8,11 +9,13 @@ import jax.numpy as jnp
 
 from samediff.errors import SameDiffError
 from samediff.graph import Operand, SDVariable, Shape, as_variable, cast, promote
-from samediff.graph.types import BOOL, as_int, at_least_float32, may_broadcast_to, unify
+from samediff.graph.types import BOOL, as_int, at_least_float32, concrete, may_broadcast_to, unify
 from samediff.ops.array import expand_dims
 from samediff.ops.linear import KeepsDType
 
 __all__ = ["dot_product_attention"]
+
+_LOWEST_BIAS = -3e4
 
 
 class Attention(KeepsDType):
@@ -22,10 +25,13 @@ class Attention(KeepsDType):
     precision = "low"
     scale: float
     causal: bool = False
+    cudnn: bool = False  # set by the compiler
 
     def lower(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None = None
     ) -> jax.Array:
+        if self.cudnn:
+            return self._lower_to_cudnn(q, k, v, mask)
         (batch, length, heads, _), groups = q.shape, k.shape[2]
         wide = at_least_float32(q.dtype)
         grouped = q.reshape(batch, length, groups, heads // groups, q.shape[3])
@@ -45,6 +51,38 @@ class Attention(KeepsDType):
         weights = (powers / jnp.where(total == 0, 1, total)).astype(v.dtype)
         weights = weights.reshape(batch, groups, heads // groups, length, k.shape[1])
         return jnp.einsum("bgrts,bsgd->btgrd", weights, v).reshape(batch, length, heads, v.shape[3])
+
+    def fits_cudnn(self) -> bool:
+        """Whether cuDNN's flash attention takes these types."""
+        q, k, v = (concrete(arg.shape) for arg in self.args[:3])
+        has_plain_heads = q[3] == v[3] and q[3] % 8 == 0 and q[3] <= 128
+        has_plain_lengths = q[1] % 2 == k[1] % 2 == 0 and not (self.causal and q[1] != k[1])
+        is_half = self.args[0].dtype.itemsize == 2
+        return is_half and has_plain_heads and has_plain_lengths and 0 not in q + k
+
+    def _lower_to_cudnn(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None
+    ) -> jax.Array:
+        attend = functools.partial(
+            jax.nn.dot_product_attention,
+            q,
+            k,
+            v,
+            scale=self.scale,
+            is_causal=self.causal,
+            implementation="cudnn",
+        )
+        if mask is None:
+            return attend()
+        bias = jnp.where(mask, 0, -jnp.inf) if mask.dtype == BOOL else jax.lax.stop_gradient(mask)
+        bias = jnp.broadcast_to(bias.astype("float32"), (*bias.shape[:2], q.shape[1], k.shape[1]))
+        if self.causal:
+            bias = jnp.where(jnp.tri(q.shape[1], dtype=bool), bias, -jnp.inf)
+        # The bias must fit in 16 bits, and shifting a row leaves its softmax alone.
+        peak = bias.max(-1, keepdims=True)
+        is_blind = peak == -jnp.inf
+        bias = jnp.maximum(jnp.where(is_blind, 0, bias - peak), _LOWEST_BIAS).astype(q.dtype)
+        return jnp.where(is_blind.swapaxes(1, 2), 0, attend(bias=bias))
 
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
         q, k, v, *mask = input_shapes

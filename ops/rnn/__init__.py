@@ -1,1 +1,4 @@
-"""`sd.rnn`: recurrent cells and layers."""
+"""`sd.rnn`: recurrent cells, and layers that run them over sequences [time, batch, features]."""
+
+from samediff.ops.rnn.cells import *
+from samediff.ops.rnn.sequences import *

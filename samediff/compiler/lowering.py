@@ -9,7 +9,7 @@ import numpy as np
 
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable
-from samediff.graph.effects import FAULT, Cells, Effects, collecting
+from samediff.graph.effects import FAULT, Cells, Effects, Watcher, collecting
 from samediff.graph.evaluate import evaluate
 from samediff.graph.rewrite import Variables
 
@@ -25,13 +25,15 @@ class Results(NamedTuple):
 class Lowering:
     """Traces `outputs`, and remembers the messages of the checks among them."""
 
-    def __init__(self, outputs: Variables, checks: bool = True) -> None:
-        self.outputs, self.checks = outputs, checks
+    def __init__(
+        self, outputs: Variables, checks: bool = True, watch: Watcher | None = None
+    ) -> None:
+        self.outputs, self.checks, self.watch = outputs, checks, watch
         self.messages: list[str] = []
 
     def __call__(self, values: Mapping[SDVariable, Any], state: Cells | None = None) -> Results:
-        """The results for one value per leaf. Only the running statistics in `state` are updated."""
-        effects = Effects(dict(state or {}), self.messages)
+        """The results for one value per leaf. Only the statistics in `state` are updated."""
+        effects = Effects(dict(state or {}), self.messages, self.watch)
         if self.checks:
             effects.cells[FAULT] = jnp.zeros(2, jnp.int64)
         with collecting(effects):

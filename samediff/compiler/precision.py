@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from samediff.graph import DType, DynamicCustomOp, Literal, SDVariable, VariableType, cast
-from samediff.graph.context import deriving
+from samediff.graph.context import MERGED, deriving
 from samediff.graph.rewrite import Variables, map_bodies, translate, with_args
 from samediff.graph.traversal import leaves
 from samediff.graph.types import FLOAT32
 from samediff.ops.array.conversion import Cast
+from samediff.ops.nn.attention import Attention
 from samediff.ops.nn.normalization import Normalize
 from samediff.ops.nn.softmaxes import Softmax
 
@@ -37,10 +38,14 @@ def to_precision(
             wide.update(() if _fits(old.value, low) else old.outputs)
             return old.outputs
         convertible = [new for new, was in zip(args, old.args, strict=True) if was.dtype == FLOAT32]
+        given = args
         has_wide = not wide.isdisjoint(args)
         dtype: DType | None
-        if old.name in pinned and old.precision != "declared":
-            dtype = pinned[old.name]
+        pin = next(
+            (chosen for name, chosen in pinned.items() if is_pinned_by(name, old.name)), None
+        )
+        if pin is not None and old.precision != "declared":
+            dtype = pin
         elif old.precision == "low":
             dtype = low
         elif old.precision != "follow" or has_wide:
@@ -54,18 +59,21 @@ def to_precision(
                 cast(new, dtype) if was.dtype == FLOAT32 else new
                 for new, was in zip(args, old.args, strict=True)
             ]
+        if isinstance(old, Attention) and not wide.isdisjoint(given[3:]):
+            args = [*args[:3], *given[3:]]  # a mask that 16 bits cannot hold
         op = map_bodies(with_args(old, args), lambda inner: to_precision(inner, low, pinned))
         is_bounded = old.precision == "low" or isinstance(old, Normalize | Softmax | Cast)
-        if (
-            old.precision == "full"
-            or pinned.get(old.name) == FLOAT32
-            or (has_wide and not is_bounded)
-        ):
+        if old.precision == "full" or pin == FLOAT32 or (has_wide and not is_bounded):
             wide.update(output for output in op.outputs if output.dtype == FLOAT32)
         return op.outputs
 
     new = translate(outputs, convert)
     return [_as_declared(new[output], output) for output in outputs]
+
+
+def is_pinned_by(name: str, node_name: str) -> bool:
+    """Whether `name` is the node, one that was merged into it, or a scope that holds either."""
+    return any(f"{part}/".startswith(f"{name}/") for part in node_name.split(MERGED))
 
 
 def _as_declared(new: SDVariable, old: SDVariable) -> SDVariable:

@@ -31,7 +31,7 @@ def simplify(outputs: Variables) -> Variables:
 
 @dataclass(frozen=True)
 class Program:
-    """Outputs on leaves of their own; `sources` maps each leaf to the graph's that it stands for."""
+    """Outputs on leaves of their own. `sources` maps each to the graph's leaf it stands for."""
 
     outputs: Variables
     sources: dict[SDVariable, SDVariable]
@@ -43,8 +43,8 @@ class Program:
         for leaf in leaves(outputs):
             if leaf._inner:
                 raise SameDiffError(
-                    f"A value from inside the loop at {leaf.location} is used outside it. Bring it out "
-                    "with loop.add_loop_output, or by returning it from the loop's body."
+                    f"A value from inside the loop at {leaf.location} is used outside it. "
+                    "Bring it out with loop.add_loop_output, or by returning it from the loop's body."
                 )
             if (
                 leaf.kind is VariableType.CONSTANT
@@ -76,13 +76,15 @@ class Program:
 class Signature:
     """The placeholders that a program needs, and what about their feeds decides its executable."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, placeholders: Variables | None = None) -> None:
+        """`placeholders` fixes their order, and may hold some that are not needed."""
         self.program = program
         fed = {
-            leaf: x for leaf, x in program.leaves().items() if x.kind is VariableType.PLACEHOLDER
+            x: leaf for leaf, x in program.leaves().items() if x.kind is VariableType.PLACEHOLDER
         }
-        self._leaves = [leaf for leaf, source in fed.items() if source is not source.sd._entropy]
-        self.placeholders = [fed[leaf] for leaf in self._leaves]
+        needed = [x for x in fed if x is not x.sd._entropy]
+        self.placeholders = needed if placeholders is None else list(placeholders)
+        self._leaves = [fed.get(x, x) for x in self.placeholders]
         deciders = shape_deciders(program.outputs)
         # The positions of the placeholders whose values decide shapes.
         self.static = [i for i, leaf in enumerate(self._leaves) if leaf in deciders]

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from samediff.compiler.device import on_gpu
 from samediff.compiler.options import CompilerOptions
 from samediff.errors import SameDiffError, first_line
 
@@ -20,11 +21,6 @@ _CUDA_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
     "xla_gpu_graph_min_graph_size": 1,
 }
-
-
-def on_gpu() -> bool:
-    """Whether programs run on a GPU."""
-    return bool(jax.default_backend() == "gpu")
 
 
 @functools.cache
@@ -58,17 +54,32 @@ def tracing(options: CompilerOptions) -> Iterator[None]:
         yield
 
 
+def lower_function(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    options: CompilerOptions,
+    **jit_options: Any,
+) -> jax.stages.Lowered:
+    """What XLA is given for arguments like these."""
+    with tracing(options):
+        lowered: jax.stages.Lowered = jax.jit(function, **jit_options).lower(*arguments)
+    return lowered
+
+
+def compile_lowered(lowered: jax.stages.Lowered, options: CompilerOptions) -> jax.stages.Compiled:
+    """The executable. Call it under `jax.enable_x64` if any argument is 64-bit."""
+    with tracing(options), device_errors("compile the graph"):
+        return lowered.compile(compiler_options=xla_options(options) or None)
+
+
 def compile_function(
     function: Callable[..., Any],
     arguments: Sequence[Any],
     options: CompilerOptions,
     **jit_options: Any,
 ) -> jax.stages.Compiled:
-    """An executable for arguments like these. Call it under `jax.enable_x64` if any is 64-bit."""
-    with tracing(options):
-        lowered = jax.jit(function, **jit_options).lower(*arguments)
-        with device_errors("compile the graph"):
-            return lowered.compile(compiler_options=xla_options(options) or None)
+    """Lowers and compiles."""
+    return compile_lowered(lower_function(function, arguments, options, **jit_options), options)
 
 
 @contextlib.contextmanager

@@ -1,27 +1,22 @@
 """A graph as a table."""
 
-from collections.abc import Sequence
-
 from samediff.graph import SDVariable
 from samediff.graph.graph import Graph
 from samediff.graph.types import describe_type, element_count
+from samediff.tables import Table
 
 
-class Summary(str):
-    """Text that shows as it prints."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def summarise(sd: Graph) -> Summary:
+def summarise(sd: Graph) -> Table:
     """One row per variable, then the totals."""
     variables = sd.variables()
-    rows = [("Name", "Kind", "Type", "Computed as")]
-    rows += [(v.name, _kind(v), describe_type(v.dtype, v.shape), _formula(v)) for v in variables]
+    rows = [(v.name, _kind(v), describe_type(v.dtype, v.shape), _formula(v)) for v in variables]
     weights = sum(element_count(v.shape) or 0 for v in variables if v.trainable)
     ops = len({v.op for v in variables if v.op})
-    return Summary(f"{_table(rows)}\n{ops:,} ops, {weights:,} trainable parameters")
+    return Table(
+        ("Name", "Kind", "Type", "Computed as"),
+        rows,
+        f"{ops:,} ops, {weights:,} trainable parameters",
+    )
 
 
 def _kind(variable: SDVariable) -> str:
@@ -35,8 +30,3 @@ def _formula(variable: SDVariable) -> str:
 
     op = variable.op
     return f"{op.op_name}({', '.join(map(short, op.args))})" if op else ""
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

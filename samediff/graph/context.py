@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
+# Joins the names of nodes that a pass made into one.
+MERGED = " + "
+
 # Orders variables by creation, so a loop can tell what was made inside it.
 next_serial = itertools.count().__next__
 

@@ -6,17 +6,21 @@ Both live in cells, which loops and branches carry along with their own values.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+if TYPE_CHECKING:
+    from samediff.graph.op import DynamicCustomOp
+
 FAULT = "#fault"
 
 Cells = dict[str, jax.Array]
+Watcher = Callable[["DynamicCustomOp", Sequence[Any], Sequence[jax.Array]], None]
 
 
 class Fault(NamedTuple):
@@ -34,6 +38,8 @@ class Effects:
     cells: Cells = field(default_factory=dict)
     # The fault cell holds a message's number, counted from 1, and a value to put in it.
     messages: list[str] = field(default_factory=list)
+    # Sees each node with its inputs and outputs, for debugging.
+    watch: Watcher | None = None
 
     def check(self, node: object, fault: Fault) -> None:
         """Records `fault` if it occurs, unless another came before."""

@@ -1,7 +1,9 @@
 """Runs nodes as JAX operations. Under `jax.jit` this is the lowering."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
+from urllib.parse import quote, unquote
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +45,7 @@ def evaluate(outputs: Sequence[SDVariable], given: Mapping[SDVariable, Any]) -> 
         static = op.static_inputs()
         arrays = [_static(op, x) if i in static else values[x] for i, x in enumerate(op.args)]
         try:
-            with jax.named_scope(scope_of(op.name)):
+            with jax.named_scope(scope_of(op)):
                 results = _conform(op, as_outputs(run(op, arrays)))
         except SameDiffError:
             raise
@@ -51,6 +53,8 @@ def evaluate(outputs: Sequence[SDVariable], given: Mapping[SDVariable, Any]) -> 
             given_types = ", ".join(map(str, op.args))
             message = f"The {op} failed on {given_types}: {first_line(error)}"
             raise SameDiffError(message) from None
+        if effects.watch:
+            effects.watch(op, arrays, results)
         values.update(zip(op.outputs, results, strict=True))
     return [values[output] for output in outputs]
 
@@ -60,9 +64,15 @@ def evaluate_body(body: Subgraph, *arrays: Any) -> list[jax.Array]:
     return evaluate(body.outputs, dict(zip(body.inputs, arrays, strict=True)))
 
 
-def scope_of(name: str) -> str:
-    """How a node's name appears in XLA's metadata; the brackets set it apart from JAX's own."""
-    return f"<{name}>"
+def scope_of(op: DynamicCustomOp) -> str:
+    """How a node appears in XLA's metadata; the brackets set it apart from JAX's own scopes."""
+    return f"<{quote(op.op_name)}:{quote(op.name, safe='/#+ ')}>"
+
+
+def nodes_in_scope(metadata: str) -> list[tuple[str, str]]:
+    """The op names and node names that `scope_of` left in a text, outermost first."""
+    found = re.findall(r"<([\w.%~/-]+):([^<>]+)>", metadata)
+    return [(unquote(op_name), unquote(name)) for op_name, name in found]
 
 
 def _static(op: DynamicCustomOp, arg: SDVariable) -> Any:

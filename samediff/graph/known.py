@@ -6,20 +6,37 @@ A partly known integer array has dtype object, and holds names or None for its u
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from samediff.errors import SameDiffError
 from samediff.graph.traversal import sorted_ops
-from samediff.graph.types import INTEGERS, HostArray, Shape, concrete, element_count, is_concrete
+from samediff.graph.types import (
+    FLOATS,
+    INTEGERS,
+    HostArray,
+    Shape,
+    concrete,
+    element_count,
+    is_concrete,
+)
 from samediff.graph.variable import SDVariable
 
 if TYPE_CHECKING:
     from samediff.graph.op import DynamicCustomOp
 
 _LONGEST_SHAPE = 32
+
+# JAX compiles even a single op, which takes far longer than the arithmetic on shapes and weights.
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "maximum")},
+    **{name: getattr(np, name) for name in ("equal", "less", "greater", "sqrt", "transpose")},
+    "cast": lambda x, dtype: x,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
 
 
 def known_value(variable: SDVariable) -> HostArray | None:
@@ -76,11 +93,10 @@ def _evaluate(op: DynamicCustomOp) -> None:
     inputs = [value for value in values if value is not None]
     if op.pinned or op.bodies or len(inputs) < len(values):
         return
-    folded = op.fold(*inputs)
-    if folded is not None:
+    if all(value.dtype != object for value in inputs):
+        results = compute(op, inputs)
+    elif (folded := op.fold(*inputs)) is not None:
         results = [np.asarray(folded)]
-    elif all(value.dtype != object for value in inputs):
-        results = run_now(op, inputs)
     else:
         return
     for output, result in zip(op.outputs, results, strict=True):
@@ -88,10 +104,21 @@ def _evaluate(op: DynamicCustomOp) -> None:
         output._known = result if is_partial else result.astype(output.dtype, copy=False)
 
 
+def compute(op: DynamicCustomOp, inputs: list[HostArray]) -> list[HostArray]:
+    """The op's outputs, computed at once on the host."""
+    folded = op.fold(*inputs)
+    return run_now(op, inputs) if folded is None else [np.asarray(folded)]
+
+
 def run_now(op: DynamicCustomOp, inputs: list[HostArray]) -> list[HostArray]:
-    """The op's outputs, computed at once."""
+    """As `compute`, without asking the op to fold itself."""
+    if op.op_name in _IN_NUMPY and (op.op_name != "cast" or op.outputs[0].dtype in FLOATS):
+        with np.errstate(all="ignore"):
+            result = _IN_NUMPY[op.op_name](*inputs, **op.attributes)
+            return [np.asarray(result).astype(op.outputs[0].dtype, copy=False)]
     static = op.static_inputs()
-    with on_host(), jax.enable_x64(True), jax.ensure_compile_time_eval():
+    precise = jax.default_matmul_precision("highest")
+    with on_host(), jax.enable_x64(True), jax.ensure_compile_time_eval(), precise:
         result = op.lower(
             *(x if i in static else jax.numpy.asarray(x) for i, x in enumerate(inputs))
         )

@@ -20,7 +20,7 @@ class NameTable:
         self.prefix = ""
         self.reuse = False
         self.generated = 0
-        self._scopes: Counter[str] = Counter()  # how many names each scope holds directly
+        self._scopes: Counter[str] = Counter()  # how many leaves each scope holds
         self._log: list[tuple[SDVariable, str | None]] = []  # each with its previous name
 
     def __iter__(self) -> Iterator[SDVariable]:
@@ -31,7 +31,7 @@ class NameTable:
         return self.by_name.get(variable.name) is variable
 
     def has_scope(self, name: str) -> bool:
-        """Whether a variable is in the scope `name`, below the current one."""
+        """Whether a weight or other leaf is in the scope `name`, below the current one."""
         return self._scopes[f"{self.prefix}{name}/"] > 0
 
     def find(self, name: str) -> SDVariable:
@@ -53,7 +53,8 @@ class NameTable:
             raise SameDiffError(
                 f"The name {name!r} is taken by the {holder.kind.value} made at {holder.location}. "
                 f"Use sd[{name!r}] to get that one, choose another name, or share weights inside "
-                "sd.name_scope(..., reuse=True). If you ran a cell twice, start from a new SameDiff()."
+                "sd.name_scope(..., reuse=True). If you ran a cell twice, start from a new "
+                "SameDiff()."
             )
         previous = variable.name if self.lists(variable) else None
         if previous is not None:
@@ -96,8 +97,11 @@ class NameTable:
     def _insert(self, variable: SDVariable, name: str) -> None:
         variable._name = name
         self.by_name[name] = variable
-        self._scopes[name[: name.rfind("/") + 1]] += 1
+        self._scopes.update(_enclosing_scopes(variable, name))
 
     def _remove(self, name: str) -> None:
-        del self.by_name[name]
-        self._scopes[name[: name.rfind("/") + 1]] -= 1
+        self._scopes.subtract(_enclosing_scopes(self.by_name.pop(name), name))
+
+
+def _enclosing_scopes(variable: SDVariable, name: str) -> list[str]:
+    return [] if variable.op else [name[: i + 1] for i, letter in enumerate(name) if letter == "/"]

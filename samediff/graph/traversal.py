@@ -79,6 +79,17 @@ def consumers(outputs: Sequence[SDVariable]) -> dict[SDVariable, list[DynamicCus
     return readers
 
 
+def unread(variables: Sequence[SDVariable]) -> list[SDVariable]:
+    """The outputs of those nodes among `variables` that no other of them reads."""
+    ops = dict.fromkeys(v.op for v in variables if v.op)
+    read = {arg.op for op in ops for arg in op.args}
+    # What a branch made stays listed, but runs only as part of its Cond.
+    inner = {
+        each.name for op in ops for body in op.bodies.values() for each in nested_ops(body.outputs)
+    }
+    return [v for v in variables if v.op and v.op not in read and v.op.name not in inner]
+
+
 def shape_deciders(outputs: Iterable[SDVariable]) -> set[SDVariable]:
     """The variables whose values must be known before `outputs` can be compiled."""
     needed: set[SDVariable] = set()

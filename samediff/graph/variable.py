@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
@@ -66,7 +67,8 @@ class SDVariable:
         self.op: DynamicCustomOp | None = None
         self._index = 0  # which of the op's outputs this is
         self._serial = next_serial()
-        self._array: AnyArray | None = None
+        # A partial gathers a value that training keeps spread over several devices.
+        self._array: AnyArray | functools.partial[HostArray] | None = None
         self._frozen = self._is_state = False
         self._inner = False  # depends on the parameters of a loop body
         self._static = kind is VariableType.CONSTANT  # follows from constants and shapes alone
@@ -106,6 +108,8 @@ class SDVariable:
         self._array = array
 
     def _stored(self) -> AnyArray:
+        if isinstance(self._array, functools.partial):
+            self._array = self._array()
         if self._array is None:
             raise SameDiffError(
                 f"{self.name!r} is of kind {self.kind.name} and holds no value. Use eval(feeds)."
@@ -114,7 +118,7 @@ class SDVariable:
 
     def _on_device(self) -> jax.Array:
         array = self._array
-        if isinstance(array, np.ndarray | None):
+        if array is None or isinstance(array, (np.ndarray, functools.partial)):
             array = self._array = to_device(self._stored())
         return array
 

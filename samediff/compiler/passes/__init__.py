@@ -2,26 +2,56 @@
 
 from collections.abc import Collection, Iterable
 
+from samediff.compiler.passes.attention import fuse_attention
 from samediff.compiler.passes.batch_norm import fold_batch_norm
 from samediff.compiler.passes.cleanup import drop_gradient_control, prune
 from samediff.compiler.passes.constants import fold_constants
+from samediff.compiler.passes.gelu import fuse_gelu
+from samediff.compiler.passes.kernels import gpu_kernels
 from samediff.compiler.passes.layout import channels_last
+from samediff.compiler.passes.loops import defer_sums, hoist_from_loops, sink_from_loops
+from samediff.compiler.passes.norms import fuse_norms
+from samediff.compiler.passes.products import merge_products
+from samediff.compiler.passes.unrolling import unroll_loops
 from samediff.compiler.specialise import simplify
 from samediff.errors import SameDiffError
 from samediff.graph.rewrite import Pass, Variables, everywhere, merge_duplicates, same_variables
 from samediff.graph.types import may_equal
 
-PASSES: dict[str, Pass] = {
+_CLEANUP: dict[str, Pass] = {
     "drop_gradient_control": drop_gradient_control,
     "prune": prune,
     "merge_duplicates": everywhere(merge_duplicates),
+}
+_FUSIONS: dict[str, Pass] = {
+    "fuse_gelu": everywhere(fuse_gelu),
+    "fuse_norms": everywhere(fuse_norms),
+    "fuse_attention": everywhere(fuse_attention),
     "fold_batch_norm": everywhere(fold_batch_norm),
+}
+_LAYOUT: dict[str, Pass] = {
+    "merge_products": merge_products,
     "channels_last": everywhere(channels_last),
+}
+_SCHEDULE: dict[str, Pass] = {
+    "defer_sums": everywhere(defer_sums),
+    "sink_from_loops": everywhere(sink_from_loops),
+    "hoist_from_loops": everywhere(hoist_from_loops),
+    "prune_loops": prune,
+    "unroll_loops": everywhere(unroll_loops),
+    "gpu_kernels": everywhere(gpu_kernels),
     "fold_constants": fold_constants,
 }
+PASSES = _CLEANUP | _FUSIONS | _LAYOUT | _SCHEDULE
 
-# Training runs these before it differentiates, so that the backward pass gains from them too.
-BEFORE_GRADIENTS = ("merge_duplicates", "channels_last")
+# These need no shapes and suit any device, so an engine's file holds their result.
+PORTABLE = (*_CLEANUP, *_FUSIONS)
+# These keep gradients too. Training runs them first, so that the backward pass gains as well.
+BEFORE_GRADIENTS = ("merge_duplicates", *_FUSIONS, *_LAYOUT)
+# A change of precision comes between the two halves: its casts would hide patterns from the
+# first, and the second chooses by dtype.
+BEFORE_PRECISION = (*PORTABLE, *_LAYOUT)
+AFTER_PRECISION = ("merge_duplicates", *_SCHEDULE)
 
 
 def optimise(

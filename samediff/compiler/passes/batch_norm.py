@@ -1,7 +1,7 @@
 """Folds batch norm into the convolution or product before it."""
 
+from samediff.compiler.passes.patterns import fusing
 from samediff.graph import DynamicCustomOp, SDVariable, cast
-from samediff.graph.context import deriving
 from samediff.graph.rewrite import Variables, translate, with_args
 from samediff.graph.traversal import consumers
 from samediff.graph.types import at_least_float32, pad_rank
@@ -14,7 +14,7 @@ from samediff.ops.nn.normalization import BatchNorm
 
 
 def fold_batch_norm(outputs: Variables) -> Variables:
-    """Scales the kernel and the bias instead of the layer's output, where nothing else reads that."""
+    """Scales the kernel and the bias instead of the output, if nothing else reads that."""
     readers = consumers(outputs)
 
     def fold(old: DynamicCustomOp, args: Variables) -> Variables:
@@ -56,7 +56,7 @@ def _folded(op: BatchNorm) -> Variables | None:
     x, kernel = linear.op.args
     wide = at_least_float32(x.dtype)
     mean, variance, scale, offset = (cast(vector, wide) for vector in op.args[1:])
-    with deriving(op.sd, f"{linear.name} + {op.name}", op.location):
+    with fusing(op, [x, kernel, *op.args[1:], *([] if bias is None else [bias])]):
         factor = scale * rsqrt(variance + op.epsilon)
         shift = offset - (mean if bias is None else mean - cast(flatten(bias), wide)) * factor
         others = [a for a in range(kernel.ndim) if a != axis]

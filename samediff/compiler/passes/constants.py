@@ -3,16 +3,14 @@
 import math
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from samediff.graph import DynamicCustomOp, SDVariable, VariableType, literal
 from samediff.graph.context import deriving
-from samediff.graph.evaluate import evaluate
-from samediff.graph.known import on_host
+from samediff.graph.known import compute
 from samediff.graph.rewrite import Variables, rewrite
 from samediff.graph.traversal import consumers, leaves, sorted_ops
-from samediff.graph.types import element_count
+from samediff.graph.types import HostArray, element_count
 
 # Anything may fold into this many elements; beyond, a result must be no larger than its inputs.
 _SMALL = 256
@@ -46,23 +44,27 @@ def _enlarges(op: DynamicCustomOp) -> bool:
     return bool(op.args) and total(op.outputs) > max(_SMALL, total(op.args))
 
 
+def compute_fixed(variable: SDVariable, read: Callable[[SDVariable], HostArray]) -> HostArray:
+    """A value of the frontier, on the host, given a way to `read` its leaves."""
+    values = {leaf: read(leaf) for leaf in leaves([variable])}
+    for op in sorted_ops([variable]):
+        results = compute(op, [] if op.reads_only_shapes else [values[arg] for arg in op.args])
+        values.update(
+            (y, r.astype(y.dtype, copy=False)) for y, r in zip(op.outputs, results, strict=True)
+        )
+    return values[variable]
+
+
 def fold_constants(outputs: Variables) -> Variables:
-    """Replaces by its value each computation on constants, all in one call."""
-    frontier = fixed_frontier(outputs, lambda leaf: leaf.kind is VariableType.CONSTANT)
-    computed = [v for v in frontier if v.op is not None and v.op.args]
-    if not computed:
-        return outputs
-    constants = leaves(computed)
-    with on_host(), jax.enable_x64(True), jax.ensure_compile_time_eval():
-        run = jax.jit(lambda *arrays: evaluate(computed, dict(zip(constants, arrays, strict=True))))
-        values = run(*(np.asarray(constant._stored()) for constant in constants))
+    """Replaces each computation on constants by its value."""
     replace = {}
-    for variable, value in zip(computed, map(np.asarray, values), strict=True):
-        with deriving(variable.sd, variable.name, variable.location):
-            is_small = value.size <= _SMALL
-            replace[variable] = (
-                literal(value)
-                if is_small
-                else variable.sd._holding(value, VariableType.CONSTANT, None)
-            )
+    for variable in fixed_frontier(outputs, lambda leaf: leaf.kind is VariableType.CONSTANT):
+        if variable.op is not None and variable.op.args:
+            value = compute_fixed(variable, lambda constant: np.asarray(constant._stored()))
+            with deriving(variable.sd, variable.name, variable.location):
+                replace[variable] = (
+                    literal(value)
+                    if value.size <= _SMALL
+                    else variable.sd._holding(value, VariableType.CONSTANT, None)
+                )
     return rewrite(outputs, replace=replace)

@@ -1,0 +1,141 @@
+"""Times every workload beside plain JAX and PyTorch, after checking that their results agree.
+
+python -m benchmarks.speed [WORKLOAD ...] [--sides samediff jax torch] [--jobs N] [--json FILE]
+"""
+
+import argparse
+import importlib
+import json
+import multiprocessing
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import worker
+
+WORKLOADS: dict[str, tuple[str, dict[str, Any]]] = {
+    "mlp": ("mlp", {}),
+    "loop": ("loop", {}),
+    "lstm": ("lstm", {}),
+    "resnet50-1": ("resnet", {"batch": 1}),
+    "resnet50-64": ("resnet", {"batch": 64}),
+    "resnet50-1-numpy": ("resnet", {"batch": 1, "from_host": True}),
+    "bert-1": ("bert", {"batch": 1}),
+    "bert-64": ("bert", {"batch": 64}),
+    "resnet50-train": ("resnet", {"batch": 128, "train": True}),
+    "bert-train": ("bert", {"batch": 32, "train": True}),
+}
+SIDES = ("samediff", "jax", "torch")
+TOLERANCE = 2e-2  # of the result's norm; the sides round 16-bit values at different points
+
+Measured = dict[tuple[str, str], dict[str, Any]]
+
+
+def spawn(target: Any, *arguments: Any) -> Any:
+    context = multiprocessing.get_context("spawn")
+    near, far = context.Pipe()
+    context.Process(target=target, args=(far, *arguments)).start()
+    far.close()
+    return near
+
+
+def receive(pipe: Any) -> dict[str, Any]:
+    try:
+        return dict(pipe.recv())
+    except EOFError:
+        return {"error": "the process died"}
+
+
+def measure(jobs: list[tuple[str, str]], small: bool) -> Measured:
+    """The jobs compile side by side; then each is timed while the others wait."""
+    pipes = {
+        job: spawn(
+            worker.work, WORKLOADS[job[0]][0], job[1], {"small": small, **WORKLOADS[job[0]][1]}
+        )
+        for job in jobs
+    }
+    measured = {job: receive(pipe) for job, pipe in pipes.items()}
+    for job, pipe in pipes.items():
+        if "error" not in measured[job]:
+            pipe.send("go")
+            measured[job] |= receive(pipe)
+    return measured
+
+
+def check_agreement(measured: Measured) -> None:
+    """Compares each result with that of its workload's first side."""
+    first: dict[str, Any] = {}
+    for (name, _), row in measured.items():
+        if (result := row.pop("result", None)) is not None:
+            reference = first.setdefault(name, result)
+            row["difference"] = float(
+                np.linalg.norm(result - reference) / np.linalg.norm(reference)
+            )
+            if not row["difference"] < TOLERANCE:
+                row["error"] = f"its result differs by {row['difference']:.1e}"
+
+
+def print_table(measured: Measured, small: bool, rate: float) -> None:
+    print(
+        "| Workload | Side | ms | samediff's speed-up | Difference | First result, s | Peak MB | Of matrix rate |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
+    for (name, side), row in measured.items():
+        if "error" in row:
+            print(f"| {name} | {side} | failed |")
+            print(f"{name}, {side}: {row['error']}", file=sys.stderr)
+            continue
+        module, arguments = WORKLOADS[name]
+        work = importlib.import_module(f"benchmarks.workloads.{module}").operations(
+            small, **arguments
+        )
+        ours = measured.get((name, "samediff"), {}).get("ms")
+        cells = (
+            f"{row['ms']:.3f}",
+            f"{row['ms'] / ours:.2f}" if ours and side != "samediff" else "",
+            f"{row['difference']:.0e}" if row["difference"] else "",
+            f"{row['first_result_s']:.1f}",
+            f"{row['peak_mb']:,.0f}",
+            f"{work / row['ms'] * 1e3 / rate:.0%}" if work else "",
+        )
+        print(f"| {name} | {side} | {' | '.join(cells)} |")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="how many compile at once, which slows first results"
+    )
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"no workload {unknown.pop()!r}; choose from {', '.join(WORKLOADS)}")
+    device, on_gpu, rate = spawn(worker.matrix_rate).recv()
+    print(f"{device}: {rate / 1e12:.3g} TFLOP/s in a large matrix product\n", flush=True)
+    jobs = [
+        (name, side)
+        for name in options.workloads or WORKLOADS
+        for side in options.sides
+        if hasattr(
+            importlib.import_module(f"benchmarks.workloads.{WORKLOADS[name][0]}"), f"with_{side}"
+        )
+    ]
+    measured: Measured = {}
+    for start in range(0, len(jobs), options.jobs):
+        measured |= measure(jobs[start : start + options.jobs], small=not on_gpu)
+    check_agreement(measured)
+    print_table(measured, not on_gpu, rate)
+    if options.json:
+        rows = [{"workload": name, "side": side, **row} for (name, side), row in measured.items()]
+        options.json.write_text(
+            json.dumps({"device": device, "matrix_rate": rate, "rows": rows}, indent=1)
+        )
+    return any("error" in row for row in measured.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

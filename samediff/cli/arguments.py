@@ -1,0 +1,77 @@
+"""Shapes and inputs, as they are typed on a command line."""
+
+import re
+import zipfile
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from samediff.errors import SameDiffError, first_line
+from samediff.graph.types import FLOATS, HostArray
+from samediff.inference import Binding
+
+Shapes = dict[str, tuple[int, ...]]
+
+_SHAPE = re.compile(r"\s*(?P<name>[^,]+):\s*\(?(?P<dims>\d+(?:\s*[xX×,]\s*\d+)*)\)?\s*(?:,|$)")
+
+
+def parse_shapes(texts: Sequence[str] | None) -> Shapes:
+    """Reads x:1x3x224x224 or x:1,3,224,224; several may be joined by commas."""
+    shapes = {}
+    for text in texts or ():
+        position = 0
+        while position < len(text):
+            if (match := _SHAPE.match(text, position)) is None:
+                raise SameDiffError(
+                    f"Cannot read the shape {text!r}. Write it as x:1x3x224x224 or x:1,3,224,224."
+                )
+            shapes[match["name"].strip("'\" ")] = tuple(map(int, re.findall(r"\d+", match["dims"])))
+            position = match.end()
+    return shapes
+
+
+def load_inputs(texts: Sequence[str] | None, names: Sequence[str]) -> dict[str, HostArray]:
+    """Reads NAME=FILE.npy, a .npz file keyed by name, or one .npy file for the only input."""
+    arrays = {}
+    for text in texts or ():
+        name = next((n for n in names if text.startswith((f"{n}=", f"{n}:"))), None)
+        path = text if name is None else text[len(name) + 1 :]
+        try:
+            loaded: Any = np.load(path, allow_pickle=False)
+            loaded = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+        except FileNotFoundError:
+            raise SameDiffError(
+                f"There is no file {path!r}. Write NAME=FILE.npy, with a name from {list(names)}."
+            ) from None
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+            reason = "" if "pickle" in str(error) else f" ({first_line(error)})"
+            raise SameDiffError(
+                f"{path} is not a .npy or .npz file of numbers{reason}. Write it with np.save."
+            ) from None
+        if isinstance(loaded, dict) and list(loaded) == ["arr_0"]:
+            loaded = loaded["arr_0"]
+        if isinstance(loaded, dict):
+            arrays |= loaded
+        elif name is None and len(names) != 1:
+            raise SameDiffError(
+                f"Say which input {path} is for, as NAME={path}; the inputs are {list(names)}."
+            )
+        else:
+            arrays[name or names[0]] = loaded
+    return arrays
+
+
+def random_input(
+    binding: Binding, sizes: Sequence[int] | None, rng: np.random.Generator
+) -> HostArray:
+    """Normal floats, or zeros and ones for other types, which are valid as ids and masks."""
+    if sizes is None and (binding.is_shape_input or -1 in binding.shape):
+        raise SameDiffError(
+            f"The sizes of the input {binding.name!r} vary. Give --shapes {binding.name}:..., or --input."
+        )
+    if sizes is not None and binding.is_shape_input:
+        return np.array(sizes, binding.dtype).reshape((-1,) * len(binding.shape))
+    shape = binding.shape if sizes is None else sizes
+    data = rng.standard_normal(shape) if binding.dtype in FLOATS else rng.integers(0, 2, shape)
+    return np.asarray(data).astype(binding.dtype)

@@ -1,0 +1,86 @@
+"""`samediff build`, `run` and `inspect`."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+
+from samediff.cli.arguments import parse_shapes
+from samediff.cli.models import (
+    add_input_arguments,
+    add_model_arguments,
+    is_engine_file,
+    make_feeds,
+    open_engine,
+    open_graph,
+)
+from samediff.errors import SameDiffError
+from samediff.graph.types import BFLOAT16, describe_type
+
+
+def add_build_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "-o", "--save", metavar="FILE", help="by default the model's name with .engine"
+    )
+
+
+def build(options: argparse.Namespace) -> None:
+    """Build an engine and save it."""
+    target = Path(options.save or Path(options.model).with_suffix(".engine"))
+    if target.exists() and target.samefile(options.model):
+        raise SameDiffError(
+            f"Saving would overwrite {options.model}. Name another file with --save."
+        )
+    start = time.perf_counter()
+    engine = open_engine(options)
+    engine.save(target)
+    print(f"{engine}\nBuilt {target} in {time.perf_counter() - start:.1f} s")
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_input_arguments(parser)
+    parser.add_argument("-o", "--save", metavar="FILE.npz", help="write the outputs there")
+
+
+def run(options: argparse.Namespace) -> None:
+    """Run a model once, and print or save its outputs."""
+    engine = open_engine(options)
+    feeds, context = make_feeds(engine, options), engine.create_execution_context()
+    context.set_optimization_profile(options.profile)
+    outputs = context.execute(feeds)
+    for name, array in outputs.items():
+        print(
+            f"{name}: {describe_type(array.dtype, array.shape)}\n{np.array2string(array, threshold=40, precision=5)}"
+        )
+    if options.save:
+        # NumPy's files have no bfloat16.
+        np.savez(
+            options.save,
+            **{k: v.astype("float32") if v.dtype == BFLOAT16 else v for k, v in outputs.items()},
+        )
+
+
+def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--graph", action="store_true", help="list the graph's variables, and build nothing"
+    )
+
+
+def inspect(options: argparse.Namespace) -> None:
+    """Show a model's bindings and fused layers."""
+    if options.graph:
+        if is_engine_file(options.model):
+            raise SameDiffError(f"{options.model} is an engine. Leave out --graph.")
+        print(open_graph(options)[0].summary())
+        return
+    engine, shapes = open_engine(options), parse_shapes(options.shapes)
+    print(engine)
+    is_dynamic = any(b.is_input and (b.is_shape_input or -1 in b.shape) for b in engine.bindings)
+    if is_dynamic and not shapes and not engine.profiles[0]:
+        print("Give --shapes to see the fused layers.")
+    else:
+        print(f"\n{engine.inspect(shapes or None)}")

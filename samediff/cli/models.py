@@ -1,0 +1,151 @@
+"""Opens a saved graph, an ONNX file or an engine file as an engine."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from samediff.cli.arguments import load_inputs, parse_shapes, random_input
+from samediff.errors import SameDiffError, suggest
+from samediff.graph import SDVariable, VariableType
+from samediff.graph.traversal import sorted_variables, unread
+from samediff.graph.types import HostArray
+from samediff.inference import Engine
+from samediff.inference.plan import PRECISIONS
+from samediff.samediff import SameDiff
+from samediff.storage.container import file_kind
+
+_BUILD_OPTIONS = (
+    "outputs",
+    "precision",
+    "min_shapes",
+    "max_shapes",
+    "batch_dim",
+    "no_tf32",
+    "refittable",
+)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """The file, and how to build an engine from it."""
+    parser.add_argument("model", help="a saved graph, an .onnx file or an engine file")
+    parser.add_argument(
+        "--shapes",
+        nargs="+",
+        action="extend",
+        metavar="NAME:DIMS",
+        help="as x:1x3x224x224 or x:1,3,224,224",
+    )
+    group = parser.add_argument_group("building from a graph or an ONNX file")
+    group.add_argument(
+        "--outputs",
+        nargs="+",
+        metavar="NAME",
+        help="by default the model's outputs, or its predictions",
+    )
+    group.add_argument("--precision", choices=PRECISIONS)
+    for bound in ("min", "max"):
+        group.add_argument(
+            f"--{bound}-shapes",
+            nargs="+",
+            action="extend",
+            metavar="NAME:DIMS",
+            help="by default, --shapes",
+        )
+    group.add_argument(
+        "--batch-dim", metavar="NAME", help="compile a few sizes of this dim, and pad requests"
+    )
+    group.add_argument("--no-tf32", action="store_true", help="keep float32 products exact")
+    group.add_argument("--refittable", action="store_true")
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    """Where the inputs come from."""
+    parser.add_argument(
+        "--input",
+        nargs="+",
+        action="extend",
+        metavar="[NAME=]FILE",
+        help=".npy or .npz files; other inputs are random",
+    )
+    parser.add_argument("--profile", type=int, default=0, help="the engine's optimisation profile")
+    parser.add_argument("--seed", type=int, default=0, help="for random inputs")
+
+
+def is_engine_file(path: str) -> bool:
+    """Whether `path` holds an engine, not a graph or an ONNX model."""
+    return Path(path).suffix.lower() != ".onnx" and file_kind(path) == "engine"
+
+
+def open_graph(options: argparse.Namespace) -> tuple[SameDiff, list[SDVariable]]:
+    """The graph in the file, and the outputs to serve."""
+    if Path(options.model).suffix.lower() == ".onnx":
+        from samediff.onnx import import_model
+
+        outputs = list(import_model(sd := SameDiff(), options.model))
+    else:
+        outputs = _predictions(sd := SameDiff.load(options.model))
+    if options.outputs:
+        outputs = [
+            sd[name]
+            for text in options.outputs
+            for name in ([text] if text in sd else text.split(","))
+        ]
+    return sd, outputs
+
+
+def _predictions(sd: SameDiff) -> list[SDVariable]:
+    """The last values that the user named, losses apart; or else all that nothing reads."""
+    losses = set(sd.loss_variables)
+    named = [v for v in sd.variables(VariableType.ARRAY) if "#" not in v.name and v not in losses]
+    behind = set(sorted_variables(arg for v in named if v.op for arg in v.op.args))
+    return [v for v in named if v not in behind] or unread(sd.variables())
+
+
+def open_engine(options: argparse.Namespace) -> Engine:
+    """The engine in the file, or one built from it."""
+    if is_engine_file(options.model):
+        if given := [
+            f"--{name.replace('_', '-')}" for name in _BUILD_OPTIONS if getattr(options, name)
+        ]:
+            raise SameDiffError(
+                f"{options.model} is built already, so {given[0]} cannot apply. Build from the graph again."
+            )
+        return Engine.load(options.model)
+    sd, outputs = open_graph(options)
+    usual, least, most = map(parse_shapes, (options.shapes, options.min_shapes, options.max_shapes))
+    profiles = None
+    if least or most or (usual and not getattr(options, "input", None)):
+        usual = least | most | usual
+        profiles = [
+            {
+                name: (least.get(name, dims), dims, most.get(name, dims))
+                for name, dims in usual.items()
+            }
+        ]
+    return sd.build_engine(
+        outputs,
+        profiles,
+        options.precision or "float32",
+        tf32=not options.no_tf32,
+        batch_dim=options.batch_dim,
+        refittable=options.refittable,
+    )
+
+
+def make_feeds(engine: Engine, options: argparse.Namespace) -> dict[str, HostArray]:
+    """The given inputs, and random ones for the rest, in the given or the usual shapes."""
+    inputs = {each.name: each for each in engine.bindings if each.is_input}
+    if not 0 <= options.profile < engine.num_optimization_profiles:
+        raise SameDiffError(
+            f"There is no profile {options.profile}; the engine has {engine.num_optimization_profiles}."
+        )
+    sizes = {name: bounds.opt for name, bounds in engine.profiles[options.profile].items()}
+    sizes |= parse_shapes(options.shapes)
+    feeds, rng = load_inputs(options.input, list(inputs)), np.random.default_rng(abs(options.seed))
+    for name in (sizes.keys() | feeds.keys()) - inputs.keys():
+        raise SameDiffError(f"The engine has no input {name!r}. {suggest(name, inputs)}")
+    return {
+        name: feeds[name] if name in feeds else random_input(each, sizes.get(name), rng)
+        for name, each in inputs.items()
+    }

@@ -1,0 +1,47 @@
+"""Small questions that passes ask about nodes."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+
+from samediff.graph import DynamicCustomOp, SDVariable, known_value
+from samediff.graph.context import MERGED, deriving
+from samediff.graph.traversal import sorted_ops
+from samediff.graph.types import element_count
+
+
+def inputs_if(x: SDVariable, *op_names: str) -> tuple[SDVariable, ...]:
+    """The inputs of the node that computes `x`, if it is one of these ops; else none."""
+    return x.op.args if x.op is not None and x.op.op_name in op_names else ()
+
+
+def scalar(x: SDVariable) -> float | None:
+    """The value of a known single number."""
+    value = known_value(x) if element_count(x.shape) == 1 else None
+    return None if value is None else float(value.item())
+
+
+def split_scalar(x: SDVariable, op_name: str) -> tuple[SDVariable, float] | None:
+    """`x` as a sum or product of a value and a known number that leaves its rank alone."""
+    args = inputs_if(x, op_name)
+    for value, other in (args, args[::-1]) if args else ():
+        if value.ndim == x.ndim and (number := scalar(other)) is not None:
+            return value, number
+    return None
+
+
+def split_factor(x: SDVariable) -> tuple[SDVariable, float]:
+    """`x` as a value times a known number, which may be 1."""
+    if found := split_scalar(x, "multiply"):
+        value, factor = split_factor(found[0])
+        return value, factor * found[1]
+    if (args := inputs_if(x, "divide")) and args[0].ndim == x.ndim and (divisor := scalar(args[1])):
+        value, factor = split_factor(args[0])
+        return value, factor / divisor
+    return x, 1.0
+
+
+def fusing(op: DynamicCustomOp, inputs: Iterable[SDVariable]) -> AbstractContextManager[None]:
+    """Names new nodes after all those from `inputs` to `op`, which they replace."""
+    boundary = set(inputs)
+    covered = sorted_ops(op.outputs, stop=lambda v: v in boundary or v._static)
+    return deriving(op.sd, MERGED.join(dict.fromkeys(each.name for each in covered)), op.location)

@@ -1,0 +1,121 @@
+"""Part of a graph as a pure JAX function."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from samediff.compiler.lowering import Lowering
+from samediff.compiler.options import CompilerOptions
+from samediff.compiler.passes import optimise
+from samediff.compiler.specialise import Program, Signature
+from samediff.compiler.xla import tracing
+from samediff.errors import SameDiffError
+from samediff.graph import SDVariable, Shape, VariableType
+from samediff.graph.autodiff import gradients
+from samediff.graph.context import deriving
+from samediff.graph.rewrite import Variables, rewrite
+from samediff.graph.traversal import leaves
+from samediff.graph.types import FLOATS
+
+
+def to_jax(
+    inputs: Variables, outputs: Variables, training: bool, options: CompilerOptions
+) -> Callable[..., list[jax.Array]]:
+    """See `SameDiff.to_jax`."""
+    sd = outputs[0].sd
+    if len(set(inputs)) < len(inputs):
+        raise SameDiffError("An input is listed twice. List each once.")
+    arguments = {x: _argument(x, x.shape) for x in inputs}
+    outputs = rewrite(outputs, replace=arguments)
+    held = [x for x in leaves(outputs) if x.kind is VariableType.VARIABLE]
+    with deriving(sd, "snapshot"):
+        outputs = rewrite(
+            outputs, replace={x: sd._holding(x.value, VariableType.CONSTANT, None) for x in held}
+        )
+    function = _Function([*arguments.values(), sd._entropy], outputs, training, options)
+    if missing := [
+        x.name for x in function.signature.placeholders if x not in set(arguments.values())
+    ]:
+        raise SameDiffError(f"The outputs need {missing} too. Add them to the inputs.")
+    is_random = sd._entropy in set(function.signature.program.leaves().values())
+
+    def call(*arrays: Any, key: jax.Array | None = None) -> list[jax.Array]:
+        if len(arrays) != len(inputs):
+            raise SameDiffError(
+                f"Expected {len(inputs)} arrays, for {[x.name for x in inputs]}, not {len(arrays)}."
+            )
+        if is_random and key is None:
+            raise SameDiffError(
+                "This function draws random numbers. Pass key=jax.random.key(seed)."
+            )
+        entropy = np.zeros(2, np.uint32) if key is None else jax.random.bits(key, (2,), jnp.uint32)
+        return function(*arrays, entropy)
+
+    return call
+
+
+def _argument(like: SDVariable, shape: Shape) -> SDVariable:
+    return like.sd._leaf(like.name, VariableType.PLACEHOLDER, like.dtype, shape)
+
+
+class _Function:
+    """`outputs` from one array per input. JAX takes its gradient from ours, which is another."""
+
+    def __init__(
+        self, inputs: Variables, outputs: Variables, training: bool, options: CompilerOptions
+    ) -> None:
+        self.inputs, self.outputs, self.training, self.options = inputs, outputs, training, options
+        self.signature = Signature(Program.of(outputs, training))
+        self._sizes = {self.signature.placeholders[i] for i in self.signature.static}
+
+    @functools.cached_property
+    def _backward(self) -> "_Function":
+        """From the inputs and the float outputs' cotangents to the float inputs' gradients."""
+        ys, xs = ([v for v in group if v.dtype in FLOATS] for group in (self.outputs, self.inputs))
+        cotangents, sd = [_argument(y, y.shape) for y in ys], self.outputs[0].sd
+        with deriving(sd, "grad"):
+            pairs = zip(gradients(ys, xs, cotangents), xs, strict=True)
+            found = [sd.array.zeros_like(x) if g is None else g for g, x in pairs]
+        return _Function([*self.inputs, *cotangents], found, self.training, self.options)
+
+    def __call__(self, *arrays: Any) -> list[jax.Array]:
+        given = dict(zip(self.inputs, arrays, strict=True))
+        for x in self._sizes:
+            if isinstance(given[x], jax.core.Tracer):
+                raise SameDiffError(
+                    f"{x.name!r} decides a shape, so it must be a static argument of jax.jit."
+                )
+        sizes = {x: np.asarray(given.pop(x), x.dtype) for x in self._sizes}
+
+        @jax.custom_vjp
+        def run(*traced: jax.Array) -> list[jax.Array]:
+            return self._lower(sizes | dict(zip(given, traced, strict=True)))
+
+        def pull_back(traced: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> Any:
+            values = sizes | dict(zip(given, traced, strict=True))
+            seeds = [g for g, y in zip(cotangents, self.outputs, strict=True) if y.dtype in FLOATS]
+            found = self._backward(*(values[x] for x in self.inputs), *seeds)
+            by_input = dict(zip((x for x in self.inputs if x.dtype in FLOATS), found, strict=True))
+            return tuple(
+                by_input[x].astype(values[x].dtype) if x in by_input else None for x in given
+            )
+
+        run.defvjp(lambda *traced: (run(*traced), traced), pull_back)
+        results: list[jax.Array] = run(*map(jnp.asarray, given.values()))
+        return results
+
+    def _lower(self, values: dict[SDVariable, Any]) -> list[jax.Array]:
+        program = self.signature.specialise([values[x] for x in self.signature.placeholders])
+        program = program.with_outputs(optimise(program.outputs, self.options.disabled_passes))
+        with tracing(self.options):
+            given = {
+                leaf: jnp.asarray(values[x] if x in values else leaf._stored(), leaf.dtype)
+                for leaf, x in program.leaves().items()
+            }
+            results = Lowering(program.outputs, checks=False)(given).outputs
+        # The caller's JAX may have no 64-bit types.
+        return [y.astype(jax.dtypes.canonicalize_dtype(y.dtype)) for y in results]

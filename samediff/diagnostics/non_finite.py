@@ -1,0 +1,111 @@
+"""Finds the first node that makes a NaN or an infinity."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from samediff.compiler import CompilerOptions
+from samediff.compiler.lowering import Lowering, raise_fault
+from samediff.compiler.runner import EVALUATION_STREAM
+from samediff.compiler.specialise import Program, Signature
+from samediff.compiler.xla import compile_function
+from samediff.errors import SameDiffError
+from samediff.graph import DynamicCustomOp, SDVariable, VariableType
+from samediff.graph.context import Location
+from samediff.graph.effects import Fault, current_effects
+from samediff.graph.feeds import read_feeds
+from samediff.graph.traversal import unread
+from samediff.graph.types import FLOATS
+from samediff.graph.variable import Feeds
+from samediff.ops.gradient.derivatives import unlisted_grad
+
+if TYPE_CHECKING:
+    from samediff.samediff import SameDiff
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    """Where a NaN or an infinity first appears. It prints as a sentence.
+
+    Attributes:
+        name: The node's name; for a node of the backward pass, the forward node's and "/grad".
+        op_name: Its op, or "placeholder" or "variable" if the data held the value already.
+        location: The line that made the forward node.
+        kind: "NaN" or "infinity".
+        backward: Whether it happened in the backward pass.
+    """
+
+    name: str
+    op_name: str
+    location: Location
+    kind: str
+    backward: bool = False
+
+    def __repr__(self) -> str:
+        phase = "backward" if self.backward else "forward"
+        node = f"{self.name!r} ({self.op_name}, {phase})"
+        return f"The first {self.kind} comes from {node}, made at {self.location}."
+
+
+def default_targets(sd: "SameDiff") -> list[SDVariable]:
+    """The losses and their gradients; with no loss, every value that nothing reads."""
+    variables, losses = sd.variables(), sd.loss_variables
+    if losses:
+        return losses + unlisted_grad(losses, [v for v in variables if v.trainable])
+    if ends := unread(variables):
+        return ends
+    raise SameDiffError("The graph computes nothing yet.")
+
+
+def find_non_finite(
+    outputs: Sequence[SDVariable], feeds: Feeds | None, training: bool, options: CompilerOptions
+) -> NonFinite | None:
+    """See `SameDiff.find_non_finite`. No pass runs, so the nodes are the user's own."""
+    sd, signature = outputs[0].sd, Signature(Program.of(outputs, training))
+    arrays = read_feeds(sd, signature.placeholders, feeds)
+    program = signature.specialise(arrays)
+    given: dict[SDVariable, Any] = dict(zip(signature.placeholders, arrays, strict=True))
+    given[sd._entropy] = sd._entropy_for(EVALUATION_STREAM, sd._next_evaluation())
+    values = {leaf: given[x] if x in given else x._stored() for leaf, x in program.leaves().items()}
+    for leaf, value in values.items():
+        # An infinity in a constant is a mask, not a fault.
+        if np.isnan(value).any() or (
+            leaf.kind is not VariableType.CONSTANT and np.isinf(value).any()
+        ):
+            kind = "NaN" if np.isnan(value).any() else "infinity"
+            return NonFinite(leaf.name, leaf.kind.value, leaf.location, kind)
+
+    suspects: dict[int, DynamicCustomOp] = {}
+
+    def watch(op: DynamicCustomOp, inputs: Sequence[Any], results: Sequence[jax.Array]) -> None:
+        effects = current_effects()
+        made_nan = _holds(jnp.isnan, results) & ~_holds(jnp.isnan, inputs)
+        made_infinity = _holds(jnp.isinf, results) & ~_holds(jnp.isinf, inputs) & bool(inputs)
+        effects.check(op, Fault("", made_nan | made_infinity, made_nan))
+        suspects[len(effects.messages)] = op
+
+    lowering = Lowering(program.outputs, watch=watch)
+    compiled = compile_function(
+        lambda *data: lowering(dict(zip(values, data, strict=True))).fault,
+        list(values.values()),
+        options,
+    )
+    with jax.enable_x64(True):
+        fault = compiled(*values.values())
+    number, is_nan = (0, 0) if fault is None else np.asarray(fault).tolist()
+    if number not in suspects:
+        raise_fault(fault, lowering.messages)
+        return None
+    op = suspects[number]
+    return NonFinite(
+        op.name, op.op_name, op.location, "NaN" if is_nan else "infinity", "/grad" in op.name
+    )
+
+
+def _holds(test: Any, arrays: Sequence[Any]) -> jax.Array:
+    found = [test(array).any() for array in arrays if array.dtype in FLOATS]
+    return jnp.array(found, bool).any()

@@ -1,0 +1,328 @@
+"""ExecutionContext: one caller's way into an engine."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from samediff.errors import SameDiffError
+from samediff.graph import known_value
+from samediff.graph.data import AnyArray, as_array
+from samediff.graph.types import as_int, is_concrete
+from samediff.graph.variable import Feeds
+from samediff.inference.buffers import input_view, output_view, private_copy
+from samediff.inference.errors import EngineError, ErrorCode, ErrorRecorder, recorded
+from samediff.inference.plan import Binding, with_minus_one
+from samediff.inference.profiler import layer_times
+from samediff.inference.profiles import Setting
+from samediff.inference.request import Request
+
+if TYPE_CHECKING:
+    from samediff.inference.engine import Engine
+
+
+class ExecutionContext:
+    """Runs an engine; `engine.create_execution_context()` makes one.
+
+    A binding is addressed by name or by index. With an `error_recorder`, a failed call is
+    recorded and gives False or None instead of raising.
+
+    Attributes:
+        name: Any label.
+        strict: Whether to refuse shapes that would need a compile.
+        profiler: Gets `report_layer_time(name, ms)` for each fused layer. Runs wait while it is set.
+        enqueue_emits_profile: Whether each run reports, or only `report_to_profiler`.
+        debug_sync: Whether to run node by node, wait for each and log it to the "samediff" logger.
+        error_recorder: Where errors go instead of being raised; at first, the engine's.
+    """
+
+    def __init__(self, engine: Engine, profile: int | None, strict: bool) -> None:
+        self.name, self.strict = "", strict
+        self.profiler: Any = None
+        self.enqueue_emits_profile, self.debug_sync = True, False
+        self.error_recorder: ErrorRecorder | None = engine.error_recorder
+        self._engine, self._plan, self._profile = engine, engine._plan, profile
+        self._setting: Setting = {}  # replaced, never changed, so that threads see a whole one
+        self._memory_budget: int | None = None
+        self._last_times: list[tuple[str, float]] | None = None
+        self._compile_count, self._closed = 0, False
+
+    @property
+    def engine(self) -> Engine:
+        """The engine that it runs."""
+        return self._engine
+
+    @property
+    def compile_count(self) -> int:
+        """How many of its requests had to wait for a compile."""
+        return self._compile_count
+
+    # Running
+
+    @recorded()
+    def execute(self, feeds: Feeds | None = None, *, on_device: bool = False) -> dict[str, Any]:
+        """Runs and waits. Gives the outputs by name: NumPy, or with `on_device` JAX arrays."""
+        return self._start(self._read(feeds))._finish(on_device)
+
+    @recorded()
+    def enqueue(self, feeds: Feeds | None = None) -> Request:
+        """Starts a run, and returns at once. The caller may reuse its inputs immediately."""
+        return self._start(_copies(self._read(feeds, copy=True)))
+
+    @recorded(False)
+    def execute_v2(self, bindings: Sequence[Any]) -> bool:
+        """Runs on one array per binding, in the shapes that were set, and fills the outputs."""
+        self._start_v2(bindings)._finish(on_device=False)
+        return True
+
+    @recorded()
+    def enqueue_v2(self, bindings: Sequence[Any]) -> Request:
+        """As `execute_v2`, but returns at once; `result()` fills the outputs."""
+        return self._start_v2(bindings)
+
+    # Shapes
+
+    @recorded(False)
+    def set_binding_dimensions(self, binding: str | int, dims: Sequence[int]) -> bool:
+        """Sets an input's shape, which must be within the profile."""
+        found = self._input(binding)
+        if found.is_shape_input and with_minus_one(tuple(dims)) != found.shape:
+            raise SameDiffError(f"{found.name!r} is a shape input. Use set_input_shape_binding.")
+        return found.is_shape_input or self._set(found, dims)
+
+    @recorded(False)
+    def set_input_shape_binding(self, binding: str | int, values: Any) -> bool:
+        """Sets the values of an input that decides shapes, which must be within the profile."""
+        found = self._input(binding)
+        if not found.is_shape_input:
+            raise SameDiffError(f"{found.name!r} decides no shape. Use set_binding_dimensions.")
+        return self._set(found, values)
+
+    @recorded()
+    def get_binding_dimensions(self, binding: str | int) -> tuple[int, ...]:
+        """A binding's shape in this context, with -1 for what is not known yet."""
+        return self._dimensions(self._binding(binding), self._setting)
+
+    @recorded()
+    def get_strides(self, binding: str | int) -> tuple[int, ...]:
+        """A binding's strides in elements, with -1 for what is not known yet."""
+        dims = self._dimensions(self._binding(binding), self._setting)
+        return tuple(
+            -1 if -1 in dims[a + 1 :] else math.prod(dims[a + 1 :]) for a in range(len(dims))
+        )
+
+    @recorded()
+    def get_shape_binding(self, binding: str | int) -> tuple[int, ...]:
+        """The values of a shape input, or of an output that is computed from shapes alone."""
+        found, setting = self._binding(binding), self._setting
+        self._require(setting, [found.name] if found.is_shape_input else self._plan.inputs.dynamic)
+        if found.is_shape_input:
+            return setting[found.name]
+        value = None if found.is_input else known_value(self._engine._typed_output(found, setting))
+        if value is None:
+            raise SameDiffError(
+                f"{found.name!r} is no shape input, and does not follow from shapes alone."
+            )
+        return tuple(value.ravel().tolist())
+
+    @property
+    def all_input_dimensions_specified(self) -> bool:
+        """Whether every input with a dynamic dim has its shape."""
+        inputs = self._plan.inputs
+        return all(x.name in self._setting or is_concrete(x.shape) for x in inputs.placeholders)
+
+    @property
+    def all_input_shapes_specified(self) -> bool:
+        """Whether every shape input has its values."""
+        return self._plan.inputs.shape_inputs <= self._setting.keys()
+
+    # Profiles, memory and profiling
+
+    @property
+    def optimization_profile(self) -> int:
+        """The profile in use; -1 if the engine's profiles are exclusive and it has none yet."""
+        return -1 if self._profile is None else self._profile
+
+    @recorded(False)
+    def set_optimization_profile(self, index: int) -> bool:
+        """Selects a profile. Switching forgets the shapes that were set."""
+        self._check_open()
+        index, count = as_int(index, "A profile's index"), len(self._plan.profiles)
+        if not 0 <= index < count:
+            raise SameDiffError(
+                f"There is no profile {index}; the engine has profiles 0 to {count - 1}."
+            )
+        if index != self._profile:
+            self._engine._hold_profile(self, index)
+            self._profile, self._setting = index, {}
+        return True
+
+    def set_optimization_profile_async(self, index: int, stream: object = None) -> bool:
+        """As `set_optimization_profile`, which never waits: runs under way keep their profile."""
+        return self.set_optimization_profile(index)
+
+    @recorded(False)
+    def set_device_memory(self, nbytes: int | None) -> bool:
+        """Sets a budget for scratch memory, which XLA owns. A run that needs more is refused."""
+        self._check_open()
+        self._memory_budget = None if nbytes is None else as_int(nbytes, "The number of bytes", 0)
+        return True
+
+    @recorded(False)
+    def report_to_profiler(self) -> bool:
+        """Reports the last run, if `enqueue_emits_profile` is off. False with no profiler."""
+        self._check_open()
+        if self.profiler is not None and not self.enqueue_emits_profile:
+            if self._last_times is None:
+                message = "No run has been profiled. Set the profiler, then run."
+                raise EngineError(message, ErrorCode.INVALID_STATE)
+            self._report(self._last_times)
+        return self.profiler is not None
+
+    def close(self) -> None:
+        """Frees its profile. Any later use is an error."""
+        self._closed = True
+        self._engine._hold_profile(self, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"profile {self.optimization_profile}"
+        return f"<ExecutionContext {self.name!r}, {state}>"
+
+    def _check_open(self) -> None:
+        if self._closed:
+            message = "The context is closed. Make another with engine.create_execution_context()."
+            raise EngineError(message, ErrorCode.INVALID_STATE)
+
+    def _active_profile(self) -> int:
+        self._check_open()
+        if self._profile is None:
+            message = "The context has no profile. Call set_optimization_profile with a free one."
+            raise EngineError(message, ErrorCode.INVALID_STATE)
+        return self._profile
+
+    def _binding(self, key: str | int) -> Binding:
+        self._check_open()
+        return self._engine.binding(key)
+
+    def _input(self, key: str | int) -> Binding:
+        found = self._binding(key)
+        if not found.is_input:
+            raise SameDiffError(f"{found.name!r} is an output; its shape follows from the inputs'.")
+        return found
+
+    def _set(self, binding: Binding, given: Any) -> bool:
+        profile, inputs = self._active_profile(), self._plan.inputs
+        change = {binding.name: inputs.sizes(inputs.by_name[binding.name], given)}
+        inputs.check(self._plan.profiles[profile], profile, change)
+        if binding.name in inputs.dynamic:
+            self._setting = self._setting | change
+        return True
+
+    def _require(self, setting: Setting, names: Sequence[str]) -> None:
+        if missing := [name for name in names if name not in setting]:
+            call = (
+                "set_input_shape_binding"
+                if missing[0] in self._plan.inputs.shape_inputs
+                else "set_binding_dimensions"
+            )
+            message = f"The sizes of the input {missing[0]!r} are not set. Call {call} first."
+            raise EngineError(message, ErrorCode.INVALID_STATE)
+
+    def _dimensions(self, binding: Binding, setting: Setting) -> tuple[int, ...]:
+        if binding.is_input and binding.name in setting:
+            sizes = setting[binding.name]
+            return (len(sizes),) * len(binding.shape) if binding.is_shape_input else sizes
+        if binding.is_input or len(setting) < len(self._plan.inputs.dynamic):
+            return binding.shape
+        return with_minus_one(self._engine._typed_output(binding, setting).shape)
+
+    def _read(self, feeds: Feeds | None, copy: bool = False) -> list[AnyArray]:
+        inputs = self._plan.inputs
+        if type(feeds) is not dict or feeds.keys() != inputs.by_name.keys():
+            feeds = self._by_name(feeds)
+        arrays = []
+        for name, x in inputs.by_name.items():
+            data = feeds[name]
+            if type(data) is not np.ndarray or data.dtype != x.dtype:
+                data = as_array(
+                    private_copy(data) if copy else data, x.dtype, f"The feed for {name!r}"
+                )
+            arrays.append(data)
+        return arrays
+
+    def _by_name(self, feeds: Feeds | None) -> dict[str, Any]:
+        if feeds is not None and not isinstance(feeds, Mapping):
+            raise SameDiffError(
+                "Feeds are a dict from input name to data. For a list, use execute_v2."
+            )
+        named = {self._plan.inputs.find(key).name: data for key, data in (feeds or {}).items()}
+        if missing := [name for name in self._plan.inputs.by_name if name not in named]:
+            raise SameDiffError(f"The engine needs a feed for {missing}. Add it to the feeds.")
+        return named
+
+    def _start_v2(self, arrays: Sequence[Any]) -> Request:
+        self._active_profile()
+        bindings, setting, inputs = self._plan.bindings, self._setting, self._plan.inputs
+        if not isinstance(arrays, list | tuple) or len(arrays) != len(bindings):
+            raise SameDiffError(
+                f"Expected a list with one array for each of {[b.name for b in bindings]}."
+            )
+        self._require(setting, inputs.dynamic)
+        feeds, buffers = [], []
+        for binding, array in zip(bindings, arrays, strict=True):
+            shape = self._dimensions(binding, setting)
+            if binding.is_shape_input:  # as in TensorRT, the values that were set count
+                feeds.append(input_view(setting[binding.name], binding, shape))
+            elif binding.is_input:
+                feeds.append(input_view(private_copy(array), binding, shape))
+            else:
+                buffers.append(output_view(array, binding, shape))
+        request = self._start(_copies(feeds))
+        request._buffers = buffers
+        return request
+
+    def _start(self, arrays: list[AnyArray]) -> Request:
+        engine, profile = self._engine, self._active_profile()
+        route, compiled = engine._route(profile, arrays, self.strict)
+        executable, weights, cut = route.executable, engine._weights, None
+        self._setting = route.setting
+        self._compile_count += compiled
+        if self._memory_budget is not None and executable.scratch_bytes > self._memory_budget:
+            raise EngineError(
+                f"These shapes need {executable.scratch_bytes:,} bytes of scratch memory, over the budget of "
+                f"{self._memory_budget:,}. Call set_device_memory(engine.device_memory_size).",
+                ErrorCode.FAILED_ALLOCATION,
+            )
+        if route.padding and (batching := engine._batching):
+            arrays = batching.pad(arrays, route.padding[1])
+            cut = functools.partial(batching.cut, size=route.padding[0])
+        messages = executable.messages
+        if self.debug_sync:
+            results, messages = executable.run_layer_by_layer(arrays, weights)
+        elif self.profiler is None:
+            results = executable(arrays, weights)
+        else:
+            results, times = layer_times(lambda: executable(arrays, weights), executable.layers)
+            self._last_times = times
+            if self.enqueue_emits_profile:
+                self._report(times)
+        return Request(self._plan.settings.outputs, results, messages, cut, self.error_recorder)
+
+    def _report(self, times: Sequence[tuple[str, float]]) -> None:
+        for name, ms in times:
+            self.profiler.report_layer_time(name, ms)
+
+
+def _copies(arrays: Sequence[AnyArray]) -> list[AnyArray]:
+    """JAX may read a NumPy array after the call has returned."""
+    return [array.copy() if isinstance(array, np.ndarray) else array for array in arrays]

@@ -1,0 +1,319 @@
+"""Engine: a snapshot of a graph, compiled for serving."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from samediff.compiler.cache import BoundedCache
+from samediff.compiler.xla import xla_options
+from samediff.errors import SameDiffError, first_line, suggest
+from samediff.graph import SDVariable
+from samediff.graph.data import host_copy
+from samediff.graph.feeds import check_shapes
+from samediff.graph.graph import Graph
+from samediff.graph.rewrite import Variables
+from samediff.graph.variable import Feeds
+from samediff.inference import comparison
+from samediff.inference.batching import Batching
+from samediff.inference.context import ExecutionContext
+from samediff.inference.errors import EngineError, ErrorCode, ErrorRecorder, recorded
+from samediff.inference.executable import Executable
+from samediff.inference.inspector import Inspection
+from samediff.inference.plan import Binding, Plan
+from samediff.inference.profiles import Range, Setting
+from samediff.inference.weights import Weights
+from samediff.storage.container import read_file, write_file
+from samediff.tables import Table
+
+_REMEMBERED_SHAPES = 4096
+
+
+class Route(NamedTuple):
+    """How requests of one profile and one set of sizes are served."""
+
+    executable: Executable
+    setting: Setting
+    padding: tuple[int, int] | None  # the request's batch size, and the executable's
+
+
+class Engine:
+    """A graph's outputs, optimised and compiled; `sd.build_engine` and `Engine.load` make one.
+
+    It is a snapshot, which later training does not change. Its contexts share its weights and
+    executables, and may run in different threads.
+
+    Attributes:
+        error_recorder: Takes the errors of `refit`, and is passed on to new contexts.
+    """
+
+    def __init__(self, plan: Plan, reuse_code: bool = False) -> None:
+        self.error_recorder: ErrorRecorder | None = None
+        self._plan, self._reuse_code = plan, reuse_code
+        self._weights = Weights({name: np.asarray(x._stored()) for name, x in plan.weights.items()})
+        self._batching = (
+            None if plan.settings.batch_dim is None else Batching(plan, plan.settings.batch_dim)
+        )
+        self._lock = threading.RLock()
+        self._holders: weakref.WeakValueDictionary[int, ExecutionContext] = (
+            weakref.WeakValueDictionary()
+        )
+        self._typed: BoundedCache[Variables] = BoundedCache(plan.options.cache_size)
+        self._routes: BoundedCache[tuple[Hashable, Setting, Any]] = BoundedCache(_REMEMBERED_SHAPES)
+        self._late: BoundedCache[Executable] = BoundedCache(plan.options.cache_size)
+        self._planned: dict[Hashable, Executable] = {}
+        for setting in self._planned_settings():
+            if (key := self._key(setting)) not in self._planned:
+                self._planned[key] = self._compile(setting)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads an engine file, and compiles it for this device unless the cache has the code."""
+        stored = read_file(path, "engine")
+        try:
+            plan = Plan(stored.document, stored.tensors)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise SameDiffError(
+                f"{path} is a damaged engine file ({first_line(error)}). Build it again."
+            ) from None
+        return cls(plan, reuse_code=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the graph, weights and settings, atomically. Compiled code goes to the cache."""
+        with self._lock:
+            write_file(path, "engine", *self._plan.encoded())
+            for executable in self._planned.values():
+                executable.persist(self._weights)
+
+    def create_execution_context(self, *, strict: bool = False) -> ExecutionContext:
+        """A new context. A `strict` one refuses shapes that would need a compile."""
+        with self._lock:
+            waits = self._plan.settings.exclusive_profiles and 0 in self._holders
+            context = ExecutionContext(self, None if waits else 0, strict)
+            self._hold_profile(context, context._profile)
+        return context
+
+    # Bindings and profiles
+
+    @property
+    def bindings(self) -> tuple[Binding, ...]:
+        """The inputs, in the order they were declared, then the outputs."""
+        return self._plan.bindings
+
+    def binding(self, key: str | int) -> Binding:
+        """One binding, by name or by index."""
+        name = key.name if isinstance(key, SDVariable) else key
+        for each in self.bindings:
+            if name in (each.name, each.position):
+                return each
+        hint = suggest(str(name), [each.name for each in self.bindings])
+        raise EngineError(
+            f"The engine has no binding {name!r}; it has {len(self.bindings)}. {hint}"
+        )
+
+    @property
+    def num_bindings(self) -> int:
+        """How many inputs and outputs it has."""
+        return len(self.bindings)
+
+    def get_binding_index(self, name: str) -> int:
+        """A binding's index, which is the same in every profile."""
+        return self.binding(name).position
+
+    def get_binding_name(self, index: int) -> str:
+        """A binding's name."""
+        return self.binding(index).name
+
+    @property
+    def num_optimization_profiles(self) -> int:
+        """How many profiles it has."""
+        return len(self._plan.profiles)
+
+    @property
+    def profiles(self) -> list[dict[str, Range]]:
+        """For each profile, the (min, opt, max) of each dynamic input. An empty one takes any."""
+        return [dict(profile) for profile in self._plan.profiles]
+
+    @property
+    def precision(self) -> str:
+        """The precision that it was built with."""
+        return self._plan.precision.name
+
+    @property
+    def device_memory_size(self) -> int:
+        """The most scratch bytes that a run needs. Asking compiles each profile's largest shapes."""
+        for setting in self._at_bound("max"):
+            self._executable(self._key(setting), setting, strict=False)
+        return max((each.scratch_bytes for each in self._executables()), default=0)
+
+    # Looking inside, and refitting
+
+    def inspect(self, shapes: Mapping[Any, Any] | None = None) -> Inspection:
+        """The fused layers, for the given input shapes or the first profile's usual ones."""
+        usual = self._at_bound("opt")
+        setting = usual[0] if usual and shapes is None else self._plan.inputs.setting(shapes or {})
+        executable, _ = self._executable(self._key(setting), setting, strict=False)
+        return Inspection(
+            executable.layers, xla_options(self._plan.options), executable.scratch_bytes
+        )
+
+    def compare(
+        self, feeds: Feeds, per_layer: bool = False, profile: int = 0
+    ) -> dict[str, comparison.Deviation]:
+        """The error of each output against exact float32; with `per_layer`, of each node too."""
+        context = ExecutionContext(self, profile, strict=False)
+        context.error_recorder = None
+        results = context.execute(feeds)
+        return comparison.compare(
+            self._plan, self._weights, context._read(feeds), results, per_layer
+        )
+
+    @property
+    def refittable_weights(self) -> list[str]:
+        """The names that `refit` takes; none unless it was built with `refittable=True`."""
+        return list(self._plan.weights) if self._plan.settings.refittable else []
+
+    @recorded(False)
+    def refit(self, weights: Mapping[str, Any] | Graph) -> bool:
+        """Swaps weights, by name or all of a graph's, at once and with no compile."""
+        own = self._plan.weights
+        if not self._plan.settings.refittable:
+            raise EngineError(
+                "The engine cannot be refitted. Build it with refittable=True.",
+                ErrorCode.INVALID_CONFIG,
+            )
+        given = (
+            {name: weights[name].value for name in own} if isinstance(weights, Graph) else weights
+        )
+        changes = {}
+        for name, data in given.items():
+            if name not in own:
+                raise SameDiffError(f"The engine has no weight {name!r}. {suggest(str(name), own)}")
+            changes[name] = host_copy(
+                data, own[name].dtype, own[name].dtype, f"The weight {name!r}"
+            )
+            if changes[name].shape != own[name].shape:
+                raise SameDiffError(
+                    f"The weight {name!r} has shape {own[name].shape}, not {changes[name].shape}."
+                )
+        with self._lock:
+            refitted = Weights({**self._weights.values, **changes})
+            for executable in self._executables():
+                executable.bind(refitted)
+            self._weights = refitted
+            for name, array in changes.items():
+                own[name]._array = array
+        return True
+
+    def _table(self) -> Table:
+        rows = [
+            (str(b.position), b.name, "input" if b.is_input else "output", b.dtype.name, str(b.shape),
+             "; ".join("..".join(map(str, p[b.name])) for p in self._plan.profiles if b.is_input and b.name in p))
+            for b in self.bindings
+        ]  # fmt: skip
+        header = ("Index", "Binding", "Role", "Type", "Shape", "Profiles (min..opt..max)")
+        return Table(header, rows, f"{self.precision}, {len(self._executables())} executables")
+
+    def __str__(self) -> str:
+        return str(self._table())
+
+    def __repr__(self) -> str:
+        inputs, outputs = list(self._plan.inputs.by_name), list(self._plan.settings.outputs)
+        return f"<Engine {inputs} -> {outputs}, {self.precision}>"
+
+    def _repr_html_(self) -> str:
+        return self._table()._repr_html_()
+
+    # For contexts
+
+    def _hold_profile(self, context: ExecutionContext, index: int | None) -> None:
+        if not self._plan.settings.exclusive_profiles:
+            return
+        with self._lock:
+            if index is not None and self._holders.get(index, context) is not context:
+                message = f"Another context holds profile {index}. Close it, or select another."
+                raise EngineError(message, ErrorCode.INVALID_STATE)
+            for held in [i for i, holder in self._holders.items() if holder is context]:
+                del self._holders[held]
+            if index is not None:
+                self._holders[index] = context
+
+    def _typed_output(self, binding: Binding, setting: Setting) -> SDVariable:
+        plan = self._plan
+        outputs = self._typed.fill(
+            self._key(setting),
+            lambda: plan.signature.specialise(plan.inputs.examples(setting)).outputs,
+        )
+        return outputs[binding.position - len(plan.signature.placeholders)]
+
+    def _route(self, profile: int, arrays: Sequence[Any], strict: bool) -> tuple[Route, bool]:
+        """The route for these feeds, and whether finding it took a compile."""
+        request = profile, self._plan.signature.key(arrays)
+        key, setting, padding = self._routes.get(request) or self._routes.fill(
+            request, lambda: self._plot(profile, arrays)
+        )
+        if (executable := self._planned.get(key)) is not None:
+            return Route(executable, setting, padding), False
+        compiled_for = (
+            self._batching.resized(setting, padding[1]) if self._batching and padding else setting
+        )
+        executable, compiled = self._executable(key, compiled_for, strict)
+        return Route(executable, setting, padding), compiled
+
+    def _plot(
+        self, profile: int, arrays: Sequence[Any]
+    ) -> tuple[Hashable, Setting, tuple[int, int] | None]:
+        inputs = self._plan.inputs
+        check_shapes(
+            {x: tuple(array.shape) for x, array in zip(inputs.placeholders, arrays, strict=True)}
+        )
+        setting = inputs.setting_of(arrays)
+        inputs.check(self._plan.profiles[profile], profile, setting)
+        if self._batching:
+            size = self._batching.size_of(setting)
+            if (padded := self._batching.compiled_size(profile, size)) != size and self._key(
+                setting
+            ) not in self._planned:
+                return self._key(self._batching.resized(setting, padded)), setting, (size, padded)
+        return self._key(setting), setting, None
+
+    def _executable(self, key: Hashable, setting: Setting, strict: bool) -> tuple[Executable, bool]:
+        if (executable := self._planned.get(key) or self._late.get(key)) is not None:
+            return executable, False
+        if strict:
+            raise EngineError(
+                f"The sizes {setting} are not compiled, and the context is strict. List them in "
+                "build_engine(shapes=...), or name a batch_dim.",
+                ErrorCode.INVALID_CONFIG,
+            )
+        executable = self._late.fill(key, lambda: self._compile(setting))
+        return executable, executable.was_compiled
+
+    def _compile(self, setting: Setting) -> Executable:
+        return Executable(self._plan, setting, self._weights, self._reuse_code)
+
+    def _executables(self) -> list[Executable]:
+        return [*self._planned.values(), *self._late.values()]
+
+    def _key(self, setting: Setting) -> Hashable:
+        return tuple(setting[name] for name in self._plan.inputs.dynamic)
+
+    def _at_bound(self, bound: str) -> list[Setting]:
+        """Each profile's "opt" or "max" sizes."""
+        complete = (p for p in self._plan.profiles if len(p) == len(self._plan.inputs.dynamic))
+        return [
+            {name: getattr(bounds, bound) for name, bounds in profile.items()}
+            for profile in complete
+        ]
+
+    def _planned_settings(self) -> list[Setting]:
+        settings = [*self._at_bound("opt"), *self._plan.shapes]
+        if self._batching:
+            for usual, sizes in zip(self._at_bound("opt"), self._batching.sizes, strict=True):
+                settings += [self._batching.resized(usual, size) for size in sizes]
+        return settings

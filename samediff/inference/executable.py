@@ -1,0 +1,164 @@
+"""An engine compiled for one set of sizes."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from samediff.compiler import disk_cache
+from samediff.compiler.device import on_gpu
+from samediff.compiler.lowering import Lowering
+from samediff.compiler.passes import AFTER_PRECISION, BEFORE_PRECISION, optimise
+from samediff.compiler.passes.constants import fixed_frontier
+from samediff.compiler.precision import to_precision
+from samediff.compiler.specialise import Program, simplify
+from samediff.compiler.xla import compile_lowered, lower_function, tracing
+from samediff.graph import DynamicCustomOp, Literal, SDVariable, VariableType
+from samediff.graph.traversal import sorted_variables
+from samediff.graph.types import FLOAT32, describe_type, element_count
+from samediff.inference.inspector import Layer, fused_layers
+from samediff.inference.plan import Plan
+from samediff.inference.profiles import Setting
+from samediff.inference.weights import Weights
+
+logger = logging.getLogger("samediff")
+
+# Each argument costs a GPU launch about a microsecond, so weights are compiled in, smallest
+# first, up to this many bytes. Beyond it the longer compile is not repaid.
+_BAKED_BYTES = 256 << 20
+
+ENGINE_STREAM = 16
+
+Results = tuple[list[jax.Array], jax.Array | None]
+
+
+def optimised_program(plan: Plan, setting: Setting) -> Program:
+    """The plan for these sizes, in its precision. What follows from weights is left to fold."""
+    program = plan.signature.specialise(plan.inputs.examples(setting))
+    disabled = {*plan.options.disabled_passes, "fold_constants"}
+    outputs = optimise(program.outputs, disabled, BEFORE_PRECISION)
+    if plan.precision != FLOAT32 or plan.layer_precisions:
+        outputs = simplify(to_precision(outputs, plan.precision, plan.layer_precisions))
+    return program.with_outputs(optimise(outputs, disabled, AFTER_PRECISION))
+
+
+class Executable:
+    """The compiled code, and how to make its arguments."""
+
+    def __init__(self, plan: Plan, setting: Setting, weights: Weights, reuse_code: bool) -> None:
+        self.plan = plan
+        program = optimised_program(plan, setting)
+        self.outputs = program.outputs
+        frontier = fixed_frontier(
+            self.outputs, lambda leaf: leaf.kind is not VariableType.PLACEHOLDER
+        )
+        fixed = sorted((v for v in frontier if not isinstance(v.op, Literal)), key=_bytes)
+        budget = _BAKED_BYTES if on_gpu() and not plan.settings.refittable else -1
+        baked = int(np.searchsorted(np.cumsum([_bytes(v) for v in fixed]), budget, "right"))
+        self._baked, self._passed = fixed[:baked], fixed[baked:]
+        is_fixed = set(fixed).__contains__
+        fed = {
+            program.sources[v]: v
+            for v in sorted_variables(self.outputs, is_fixed)
+            if v.kind is VariableType.PLACEHOLDER
+        }
+        placeholders = plan.signature.placeholders
+        self._positions = [i for i, x in enumerate(placeholders) if x in fed]
+        self._entropy = [fed[plan.graph._entropy]] if plan.graph._entropy in fed else []
+        self._inputs = [
+            *(fed[placeholders[i]] for i in self._positions),
+            *self._passed,
+            *self._entropy,
+        ]
+        self._is_wide = any(v.dtype.itemsize == 8 for v in self._inputs)
+        self._bound = weights, weights.folded_on_device(self._passed)
+        self.messages: list[str] = []
+        lowered = self._lower(weights)
+        cached = disk_cache.load(self._cache_key(lowered)) if reuse_code else None
+        self.compiled = cached or compile_lowered(lowered, plan.options)
+        self.was_compiled = cached is None
+        if reuse_code and self.was_compiled:
+            disk_cache.store(self._cache_key(lowered), self.compiled)
+
+    def __call__(self, arrays: Sequence[Any], weights: Weights) -> Results:
+        """Starts a run on one array per input of the engine."""
+        arguments = self._arguments(arrays, weights)
+        if not self._is_wide:
+            return self.compiled(*arguments)  # type: ignore[no-any-return]
+        with jax.enable_x64(True):
+            return self.compiled(*arguments)  # type: ignore[no-any-return]
+
+    def run_layer_by_layer(
+        self, arrays: Sequence[Any], weights: Weights
+    ) -> tuple[Results, list[str]]:
+        """Runs each node by itself, waits for it and logs it. Also gives the checks' messages."""
+
+        def log(op: DynamicCustomOp, inputs: Sequence[Any], results: Sequence[jax.Array]) -> None:
+            if op.args and not any(isinstance(x, jax.core.Tracer) for x in results):
+                jax.block_until_ready(results)
+                types = ", ".join(describe_type(y.dtype, y.shape) for y in op.outputs)
+                logger.info("ran %s (%s): %s", op.name, op.op_name, types)
+
+        lowering = Lowering(self.outputs, self.plan.settings.checks, log)
+        with tracing(self.plan.options):
+            return self._run(
+                lowering, weights, *self._arguments(arrays, weights)
+            ), lowering.messages
+
+    def persist(self, weights: Weights) -> None:
+        """Keeps the compiled code on disk, for the next time that the engine is loaded."""
+        disk_cache.store(self._cache_key(self._lower(weights)), self.compiled)
+
+    def bind(self, weights: Weights) -> list[jax.Array]:
+        """The weights that are arguments, folded now if they are new."""
+        bound = self._bound
+        if bound[0] is not weights:
+            bound = self._bound = weights, weights.folded_on_device(self._passed)
+        return bound[1]
+
+    @functools.cached_property
+    def scratch_bytes(self) -> int:
+        """The device memory that a run needs besides its inputs, outputs and weights."""
+        analysis: Any = self.compiled.memory_analysis()
+        return int(analysis.temp_size_in_bytes)
+
+    @functools.cached_property
+    def layers(self) -> list[Layer]:
+        """The fused layers."""
+        return fused_layers(self.compiled.as_text() or "")
+
+    def _arguments(self, arrays: Sequence[Any], weights: Weights) -> list[Any]:
+        arguments = [arrays[i] for i in self._positions] + self.bind(weights)
+        if self._entropy:
+            graph = self.plan.graph
+            arguments.append(graph._entropy_for(ENGINE_STREAM, graph._next_evaluation()))
+        return arguments
+
+    def _run(self, lowering: Lowering, weights: Weights, *arguments: Any) -> Results:
+        values = {v: weights.fold(v) for v in self._baked} | dict(
+            zip(self._inputs, arguments, strict=True)
+        )
+        results = lowering({v: jax.numpy.asarray(value) for v, value in values.items()})
+        return results.outputs, results.fault
+
+    def _lower(self, weights: Weights) -> jax.stages.Lowered:
+        lowering = Lowering(self.outputs, self.plan.settings.checks)
+        types = [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in self._inputs]
+
+        def engine(*arguments: Any) -> Results:
+            return self._run(lowering, weights, *arguments)
+
+        lowered = lower_function(engine, types, self.plan.options)
+        self.messages = lowering.messages
+        return lowered
+
+    def _cache_key(self, lowered: jax.stages.Lowered) -> str:
+        names = [variable.name for variable in sorted_variables(self.outputs)]
+        return disk_cache.key_of(lowered, self.plan.options, names)
+
+
+def _bytes(variable: SDVariable) -> int:
+    return (element_count(variable.shape) or 0) * variable.dtype.itemsize

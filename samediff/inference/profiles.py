@@ -1,0 +1,139 @@
+"""Optimisation profiles: the shapes, and the values of shape inputs, that an engine accepts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from samediff.compiler.specialise import Signature
+from samediff.errors import SameDiffError, suggest
+from samediff.graph import SDVariable
+from samediff.graph.data import as_array
+from samediff.graph.feeds import check_shapes
+from samediff.graph.types import as_int, concrete, is_concrete
+
+# For each input, its shape; or, for an input whose values decide shapes, those values.
+Sizes: TypeAlias = tuple[Any, ...]
+Setting: TypeAlias = dict[str, Sizes]
+
+
+class Range(NamedTuple):
+    """The smallest, the most usual and the largest sizes of one input."""
+
+    min: Sizes
+    opt: Sizes
+    max: Sizes
+
+
+Profile: TypeAlias = dict[str, Range]
+
+
+class Described(NamedTuple):
+    """Stands for a feed of which only the shape matters."""
+
+    shape: tuple[int, ...]
+
+
+class Inputs:
+    """An engine's inputs, and how to write what varies about them."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.placeholders = signature.placeholders
+        self.by_name = {x.name: x for x in self.placeholders}
+        self.shape_inputs = {self.placeholders[i].name for i in signature.static}
+        self.dynamic = [
+            x.name
+            for x in self.placeholders
+            if x.name in self.shape_inputs or not is_concrete(x.shape)
+        ]
+
+    def find(self, key: str | SDVariable) -> SDVariable:
+        """The input with this name."""
+        name = key.name if isinstance(key, SDVariable) else key
+        if name not in self.by_name:
+            raise SameDiffError(
+                f"The engine has no input {name!r}. {suggest(str(name), self.by_name)}"
+            )
+        return self.by_name[name]
+
+    def sizes(self, x: SDVariable, given: Any) -> Sizes:
+        """A shape for `x`, or its values if it is a shape input, from what the user wrote."""
+        if x.name in self.shape_inputs:
+            values = np.asarray(as_array(given, x.dtype, f"The values for {x.name!r}"))
+            if x.ndim > 1 or (is_concrete(x.shape) and values.size != np.prod(concrete(x.shape))):
+                raise SameDiffError(
+                    f"The shape input {x} cannot take the values {values.tolist()}."
+                )
+            return tuple(values.ravel().tolist())
+        if not isinstance(given, Sequence | np.ndarray) or isinstance(given, str):
+            raise SameDiffError(f"Expected a shape for {x.name!r}, but got {given!r}.")
+        shape = tuple(as_int(dim, f"A dim of {x.name!r}", 0) for dim in given)
+        check_shapes({x: shape})
+        return shape
+
+    def setting(self, given: Mapping[Any, Any]) -> Setting:
+        """Sizes for every dynamic input."""
+        found = {
+            x.name: self.sizes(x, value) for x, value in self._resolved(given, "A set of shapes")
+        }
+        return {name: found[name] for name in self.dynamic}
+
+    def setting_of(self, arrays: Sequence[Any]) -> Setting:
+        """The sizes of actual feeds."""
+        return {
+            x.name: tuple(np.ravel(array).tolist())
+            if x.name in self.shape_inputs
+            else tuple(array.shape)
+            for x, array in zip(self.placeholders, arrays, strict=True)
+            if x.name in self.dynamic
+        }
+
+    def examples(self, setting: Setting) -> list[Any]:
+        """Stand-ins for feeds of these sizes, enough to specialise a program."""
+        return [
+            np.array(setting[x.name], x.dtype).reshape((-1,) * x.ndim)
+            if x.name in self.shape_inputs
+            else Described(setting[x.name] if x.name in setting else concrete(x.shape))
+            for x in self.placeholders
+        ]
+
+    def profile(self, given: Mapping[Any, Any]) -> Profile:
+        """A profile, from a (min, opt, max) for each dynamic input."""
+        profile = {}
+        for x, bounds in self._resolved(given, "A profile"):
+            if not isinstance(bounds, Sequence) or len(bounds) != 3:
+                raise SameDiffError(
+                    f"A profile gives {x.name!r} a (min, opt, max), not {bounds!r}."
+                )
+            profile[x.name] = found = Range(*(self.sizes(x, bound) for bound in bounds))
+            if len(set(map(len, found))) > 1 or not all(
+                a <= b <= c for a, b, c in zip(*found, strict=True)
+            ):
+                raise SameDiffError(
+                    f"The profile of {x.name!r} needs min <= opt <= max, but has {tuple(found)}."
+                )
+        return {name: profile[name] for name in self.dynamic}
+
+    def _resolved(self, given: Mapping[Any, Any], what: str) -> list[tuple[SDVariable, Any]]:
+        if not isinstance(given, Mapping):
+            raise SameDiffError(f"{what} is a dict keyed by input, but got {given!r}.")
+        pairs = [(self.find(key), value) for key, value in given.items()]
+        if missing := sorted(set(self.dynamic) - {x.name for x, _ in pairs}):
+            raise SameDiffError(f"{what} must cover every dynamic input, but lacks {missing}.")
+        return pairs
+
+    def check(self, profile: Profile, number: int, setting: Setting) -> None:
+        """Raises unless the sizes are within the profile."""
+        for name, sizes in setting.items():
+            if name not in profile:
+                continue
+            low, _, high = profile[name]
+            if len(sizes) != len(low):
+                raise SameDiffError(f"The input {name!r} takes {len(low)} sizes, but got {sizes}.")
+            for axis, (least, size, most) in enumerate(zip(low, sizes, high, strict=True)):
+                if not least <= size <= most:
+                    place = f"Entry {axis}" if name in self.shape_inputs else f"Axis {axis}"
+                    raise SameDiffError(
+                        f"{place} of the input {name!r} is {size}, outside the range {least}..{most} of "
+                        f"profile {number}. Select another profile, or build with a wider one."
+                    )
