@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from samediff.errors import SameDiffError, first_line
-from samediff.graph.types import DTYPES, HostArray
+from samediff.graph.types import HostArray
 from samediff.storage.atomic import replacing
 from samediff.storage.documents import check_nesting, interpreting, natural, parse, typed
 
@@ -67,11 +68,7 @@ def read_file(path: PathLike, kind: str) -> StoredFile:
     with _reading(path):
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in list(file.keys())}
-        for array in tensors.values():
-            array.flags.writeable = False
-            if array.dtype not in DTYPES:
-                raise ValueError(f"it holds a tensor of type {array.dtype}")
+            tensors = {name: _tensor(file, name, path) for name in list(file.keys())}
         if not metadata.keys() & {_VERSION, _KIND, _DOCUMENT, _CHECKSUM}:
             return StoredFile({}, tensors, "")
         if metadata[_CHECKSUM] != _checksum(metadata, tensors):
@@ -126,6 +123,18 @@ def _header(path: Path) -> dict[str, Any]:
     ends = (natural(entry["data_offsets"][1]) for key, entry in header.items() if key != METADATA)
     _require_size(path, size, 8 + length + max(ends, default=0))
     return header
+
+
+def _tensor(file: Any, name: str, path: Path) -> HostArray:
+    dtype = file.get_slice(name).get_dtype()
+    if not re.fullmatch(r"BOOL|BF16|F(16|32|64)|[IU](8|16|32|64)", dtype):
+        raise SameDiffError(
+            f"The tensor {name!r} in {path} is of type {dtype}, which samediff does not support. "
+            "Convert it to a real type of 16 bits or more."
+        )
+    array: HostArray = file.get_tensor(name)
+    array.flags.writeable = False
+    return array
 
 
 def _require_size(path: Path, size: int, needed: int) -> None:

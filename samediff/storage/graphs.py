@@ -21,7 +21,15 @@ from samediff.graph.context import Location, deriving
 from samediff.graph.graph import ENTROPY_NAME, Graph
 from samediff.graph.registry import find_op
 from samediff.graph.traversal import sorted_variables
-from samediff.graph.types import DTYPES, FLOATS, HostArray, as_shape, describe_type, may_equal
+from samediff.graph.types import (
+    DTYPES,
+    FLOATS,
+    UINT32,
+    HostArray,
+    as_shape,
+    describe_type,
+    may_equal,
+)
 from samediff.storage.container import METADATA, Tensors
 from samediff.storage.documents import interpreting, natural, typed
 
@@ -31,6 +39,7 @@ MOST_NODES = 10_000_000  # counting a body each time that it is used
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 _LEAF_KINDS = {kind.value: kind for kind in VariableType if kind is not VariableType.ARRAY}
 _LEAF_FLAGS = {"frozen": "_frozen", "state": "_is_state", "parameter": "_inner"}
+_ENTROPY = ENTROPY_NAME, VariableType.PLACEHOLDER, UINT32, (2,)
 _COUNTERS = {"families": "_new_family", "evaluations": "_next_evaluation"}
 
 
@@ -219,12 +228,13 @@ class _Decoder:
         self, node: dict[str, Any], name: str, dtype: DType, shape: Shape, location: Location
     ) -> SDVariable:
         kind = _LEAF_KINDS[node["kind"]]
-        leaf = self.sd._leaf(name, kind, dtype, shape)
+        is_entropy = (name, kind, dtype, shape) == _ENTROPY and not node.get("parameter")
+        leaf = self.sd._entropy if is_entropy else self.sd._leaf(name, kind, dtype, shape)
         leaf.location = location
         for key, flag in _LEAF_FLAGS.items():
             setattr(leaf, flag, typed(node.get(key, False), bool))
         if kind is VariableType.PLACEHOLDER:
-            return self.sd._entropy if name == ENTROPY_NAME and not leaf._inner else leaf
+            return leaf
         if "tensor" in node or kind is VariableType.CONSTANT:
             array = leaf._array = self.tensors[node["tensor"]]
             if (array.dtype, array.shape) != (dtype, shape):

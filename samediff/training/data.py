@@ -39,6 +39,12 @@ class Table:
                 "takes no examples, call sd.train_step in a loop."
             )
         self.size = min(self.count, self.count if size is None else as_int(size, "batch_size", 1))
+        for x in self.columns:
+            if x.shape and x.shape[0] == self.size and self.count % self.size:
+                raise SameDiffError(
+                    f"The placeholder {x} takes exactly {self.size} rows, but the last batch would "
+                    f"have {self.count % self.size}. Declare that dim as None, or trim the data."
+                )
         self.length: int | None = math.ceil(self.count / self.size)
         self.description = f"{self.count} rows by {self.size}" + ", shuffled" * bool(shuffle)
         self.is_one_shot = False

@@ -1,12 +1,11 @@
 """From gradients to new weights: accumulation, clipping, penalties, then optax."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from samediff.errors import SameDiffError, first_line
 from samediff.graph import SDVariable
@@ -38,6 +37,8 @@ class Optimiser:
     """A config's update rule for some variables. Its state is a list of arrays, one per slot."""
 
     def __init__(self, config: TrainingConfig, variables: Sequence[SDVariable]) -> None:
+        import optax  # slow to import, and only training needs it
+
         self.config = config
         by_name = {x.name: x for x in variables}
         keys = {name: best_key(config.optimizer, name) for name in by_name}
@@ -51,6 +52,7 @@ class Optimiser:
             for key, rule in sorted(by_scope(config.optimizer).items())
         ]
         self._is_wide = any(x.dtype.itemsize == 8 for x in variables)
+        self._tree: Any = None
         self.slots: list[Slot] = []
         self._generators: dict[int, Any] = {}  # of the slots that hold random keys
 
@@ -147,9 +149,8 @@ class Optimiser:
         if (limit := config.clip_value) is not None:
             gradients = {name: jnp.clip(g, -limit, limit) for name, g in gradients.items()}
         if (limit := config.clip_norm) is not None:
-            norm = optax.tree.norm(
-                [g.astype(at_least_float32(g.dtype)) for g in gradients.values()]
-            )
+            wide = (g.astype(at_least_float32(g.dtype)) for g in gradients.values())
+            norm = jnp.sqrt(sum(jnp.sum(g * g) for g in wide))
             factor = limit / jnp.maximum(norm, limit)
             gradients = {name: (g * factor).astype(g.dtype) for name, g in gradients.items()}
         for name, w in weights.items():
@@ -160,7 +161,7 @@ class Optimiser:
         return gradients
 
     @contextlib.contextmanager
-    def _tracing(self) -> Any:
+    def _tracing(self) -> Iterator[None]:
         # With 64-bit types on, optax would raise its decay rates to powers in float64.
         try:
             with jax.enable_x64(self._is_wide):
@@ -189,9 +190,9 @@ def _flat(state: _State) -> list[jax.Array]:
     return [jax.lax.convert_element_type(x, x.dtype) for x in arrays]  # drops weak types
 
 
-def _slot(path: Sequence[Any], variables: dict[str, SDVariable]) -> Slot:
+def _slot(path: tuple[Any, ...], variables: dict[str, SDVariable]) -> Slot:
     for i in reversed(range(len(path))):
         if isinstance(path[i], jax.tree_util.DictKey) and path[i].key in variables:
             text = f"{jax.tree_util.keystr(path[:i])}[*]{jax.tree_util.keystr(path[i + 1 :])}"
             return Slot(text, variables[path[i].key])
-    return Slot(jax.tree_util.keystr(tuple(path)), None)
+    return Slot(jax.tree_util.keystr(path), None)

@@ -1,0 +1,27 @@
+"""A graph with one of everything that a file can hold. files/version-N.samediff is this, saved."""
+
+import numpy as np
+import optax
+
+from samediff import SameDiff, TrainingConfig
+
+CONFIG = TrainingConfig(optax.sgd(0.25, momentum=0.5))
+X = np.array([[1.0, 2.0], [3.0, -6.0]], "float32")
+
+
+def sample():
+    sd = SameDiff(seed=7)
+    x, w = sd.placeholder("x", ("batch", 2)), sd.var("w", 1.0)
+
+    def step(total, row):
+        return sd.cond(row.sum() > 0, lambda: total + w * row, lambda: total * w), None
+
+    total = sd.scan(step, sd.constant([0.0, 0.0], "start"), x)[0].sum().rename("total")
+    sd.grad(total, w).rename("slope")
+    sd.grad(sd.gradient.scale(w, 5) * w.stop_gradient(), w).rename("controlled")
+    sd.nn.dropout(sd.layers.batch_norm(x, name="norm"), 0.5).rename("noisy")
+    sd.freeze("norm/scale", "norm/offset")
+    sd.set_loss_variables((-2 * w).rename("loss"), (0 * sd["noisy"]).sum().rename("nothing"))
+    sd.set_training_config(CONFIG)
+    sd.fit({"x": X}, epochs=2)
+    return sd

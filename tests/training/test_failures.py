@@ -1,0 +1,128 @@
+"""However a run ends, the graph holds the weights of the last whole step and can go on."""
+
+import signal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from samediff import SameDiff, SameDiffError, TrainingConfig
+from samediff.training.placement import Placement
+from tests.training.models import OnStep, bits, classifier, examples, mean_model
+
+X = np.arange(1.0, 41.0)
+
+
+def test_a_loss_that_is_not_finite_names_its_step(route):
+    sd, x = mean_model(), X.copy()
+    sd.fit({"x": X}, 1, 1, shuffle=False)
+    x[34] = np.nan
+    with pytest.raises(
+        SameDiffError, match=r"step 75 \(epoch 2, batch 35\).*not finite: it is nan"
+    ):
+        sd.fit({"x": x}, 3, 1, shuffle=False)
+    assert (sd["w"].value, sd.step_count, sd.epoch_count) == (34, 74, 1)
+    assert sd.fit({"x": X}, 1, 1, shuffle=False).loss == pytest.approx([(39**2 + 39) / 40])
+    assert (sd["w"].value, sd.step_count, sd.epoch_count) == (40, 80, 2)
+
+
+def test_a_gradient_that_is_not_finite_under_a_finite_loss(sd):
+    w = sd.var("w", [0.0, 4.0])
+    sd.set_loss_variables(sd.math.sqrt(w))
+    sd.set_training_config(TrainingConfig(optax.adam(0.1)))
+    with pytest.raises(SameDiffError, match=r"step 1. A gradient is not finite.*loss is 2"):
+        sd.train_step()
+    assert w.value.tolist() == [0, 4]
+
+
+def test_a_failed_step_leaves_no_trace_in_weights_statistics_or_moments():
+    sd, untroubled, good = classifier(), classifier(), examples(6)
+    bad_label = good | {"y": np.array([0, 1, 7, 0, 1, 2])}
+    failures = [
+        (lambda: sd.train_step(bad_label), "index 7"),
+        (lambda: sd.train_step(jax.tree.map(jnp.asarray, bad_label)), "index 7"),
+        (lambda: sd.fit([bad_label, good, good]), "batch 1.*index 7"),
+        (lambda: sd.train_step(good | {"x": good["x"] * np.inf}), "loss is not finite"),
+        (lambda: sd.train_step(good | {"x": good["x"][:, :2]}), "has shape"),
+    ]
+    for fail, message in failures:
+        with pytest.raises(SameDiffError, match=message):
+            fail()
+        assert sd.train_step(good) == untroubled.train_step(good)
+    assert bits(sd) == bits(untroubled)
+
+
+def test_with_feeds_on_the_device_a_bad_loss_raises_from_the_next_call(tmp_path):
+    sd = mean_model()
+    loss = sd.train_step({"x": jnp.array([3.0])})
+    assert isinstance(loss, jax.Array) and loss == 9
+    assert jnp.isnan(sd.train_step({"x": jnp.array([np.nan])}))
+    with pytest.raises(SameDiffError, match=r"step 2. The loss is not finite"):
+        sd.train_step({"x": jnp.array([5.0])})
+    assert sd["w"].value == 3
+
+    sd.train_step({"x": jnp.array([np.nan])})
+    sd.save(tmp_path / "model")
+    assert SameDiff.load(tmp_path / "model")["w"].value == 3
+    with pytest.raises(SameDiffError, match=r"step 2. The loss is not finite"):
+        sd.fit({"x": X})
+    assert sd.train_step({"x": [5.0]}) == 4
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_a_failing_listener_or_generator(error):
+    def fail(progress=None):
+        raise error
+
+    def generate():
+        yield from ({"x": [x]} for x in X[:7])
+        fail()
+
+    sd = mean_model()
+    with pytest.raises(error):
+        sd.fit({"x": X}, 1, 1, shuffle=False, listeners=OnStep(fail, 5))
+    assert sd["w"].value == sd.step_count == 5
+    with pytest.raises(error):
+        sd.fit(generate)
+    assert (sd["w"].value, sd.step_count) == (7, 12)
+    assert sd.train_step({"x": [9.0]}) == 4
+
+
+def test_ctrl_c_while_only_the_step_holds_the_weights(monkeypatch):
+    sd, write, handler = mean_model(), Placement.write, signal.getsignal(signal.SIGINT)
+    calls = iter(range(1, 100))
+
+    def interrupted(*arguments):
+        if next(calls) == 3:
+            signal.raise_signal(signal.SIGINT)
+        write(*arguments)
+
+    monkeypatch.setattr(Placement, "write", interrupted)
+    batches = [{"x": [x]} for x in X[:6]]
+    with pytest.raises(KeyboardInterrupt):
+        sd.fit(batches)
+    assert sd["w"].value == sd.step_count == 3
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert sd.fit(batches).loss == [1.0]
+    assert sd["w"].value == sd.step_count == 6
+
+
+def test_arrays_that_the_user_holds_survive_donation(sd):
+    start, data = jnp.ones(4), {"x": jnp.ones((16, 4))}
+    w = sd.var("w", start)
+    sd.set_loss_variables(sd.placeholder("x", (None, 4)) * w)
+    sd.set_training_config(TrainingConfig(optax.contrib.schedule_free_sgd(0.1)))
+    before = w.value
+    sd.fit(data, 2, 2)
+    assert start.sum() == before.sum() == 4 > w.value.sum()
+    assert data["x"].sum() == 64
+
+
+def test_a_listener_cannot_train_the_graph_as_well():
+    sd = mean_model()
+    with pytest.raises(SameDiffError, match="fit is running"):
+        sd.fit({"x": X}, listeners=OnStep(lambda _: sd.train_step({"x": X})))
+    sd.train_step({"x": X})
+    assert sd.step_count == 2
