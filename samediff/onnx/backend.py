@@ -51,7 +51,8 @@ class PreparedModel(base.BackendRep):
         fed = {name: array for name, array in feeds.items() if name not in self._fixed}
         values = outputs[0].sd.output(fed, outputs)
         names = [output.name for output in outputs]
-        results: tuple[Any, ...] = base.namedtupledict("Outputs", names)(*map(values.get, names))
+        named: Any = base.namedtupledict("Outputs", names)
+        results: tuple[Any, ...] = named(*(values[name] for name in names))
         return results
 
     def _by_name(self, inputs: Any) -> dict[str, HostArray]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import defs
@@ -57,16 +57,15 @@ def find_schema(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
         return None
 
 
-def body_versions(schema: defs.OpSchema) -> list[int]:
+# A schema is Any below because onnx's stubs lack the members for functions.
+def body_versions(schema: Any) -> list[int]:
     """The opsets in which the standard writes out this op as a function."""
-    fixed, computed = (
-        getattr(schema, f"{kind}function_opset_versions") for kind in ("", "context_dependent_")
-    )
-    return sorted({*fixed, *computed})
+    computed = schema.context_dependent_function_opset_versions
+    return sorted({*schema.function_opset_versions, *computed})
 
 
 def standard_body(
-    schema: defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[SDVariable | None], opset: int
+    schema: Any, node: onnx.NodeProto, inputs: Sequence[object], opset: int
 ) -> onnx.FunctionProto:
     """The function that defines `node`, which may depend on its attributes and input types."""
     versions = body_versions(schema)
@@ -75,12 +74,14 @@ def standard_body(
         data = schema.get_function_with_opset_version(version)
     else:
         types = [
-            onnx.TypeProto() if x is None else describe("", x.dtype, x.shape).type for x in inputs
+            describe("", x.dtype, x.shape).type if isinstance(x, SDVariable) else onnx.TypeProto()
+            for x in inputs
         ]
         data = schema.get_context_dependent_function_with_opset_version(
             version, node.SerializeToString(), [each.SerializeToString() for each in types]
         )
-    body = onnx.FunctionProto.FromString(data)
+    body = onnx.FunctionProto()
+    body.ParseFromString(data)
     defaults = (each.default_value for each in schema.attributes.values())
     body.attribute_proto.extend(default for default in defaults if default.name)
     return body

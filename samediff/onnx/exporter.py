@@ -44,7 +44,8 @@ def export_model(outputs: Sequence[SDVariable]) -> onnx.ModelProto:
     # ONNX's random ops take no key, so nothing reads the entropy.
     given = {leaf: "" for leaf in sources if sources[leaf] is sd._entropy}
     given |= {leaf: leaf.name for leaf in named}
-    writer = Writer(Names(each.name for each in (*named, *outputs)), given)
+    wanted = {result: output.name for output, result in zip(outputs, results, strict=True)}
+    writer = Writer(Names(each.name for each in (*named, *outputs)), given, wanted)
     for output, result in zip(outputs, results, strict=True):
         writer.copy(result, output.name)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from samediff.errors import SameDiffError
 
@@ -35,7 +35,7 @@ def read_model(source: Source) -> Model:
     if isinstance(source, onnx.ModelProto):
         if not source.HasField("graph") or not source.opset_import:
             raise SameDiffError(
-                "The model lacks its graph or its opset_import. Make it with onnx.helper.make_model."
+                "The model lacks its graph or its opsets. Make it with onnx.helper.make_model."
             )
         return Model(source, None)
     if isinstance(source, bytes | bytearray | memoryview):
@@ -56,7 +56,7 @@ def read_model(source: Source) -> Model:
 
 def _parse(data: bytes, what: str) -> onnx.ModelProto:
     try:
-        model = onnx.ModelProto.FromString(data)
+        model = onnx.load_model_from_string(data)
         if model.HasField("graph") and model.opset_import:
             return model
     except DecodeError:

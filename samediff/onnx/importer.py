@@ -19,13 +19,15 @@ from samediff.onnx.files import Model, Source, read_model
 from samediff.onnx.registry import CONVERTERS, Node, canonical, check_call
 from samediff.onnx.support import check_support
 from samediff.onnx.tensors import declared_shape, dtype_of, read_tensor
+from samediff.onnx.values import Tensors
 from samediff.onnx.weights import Role, Roles
 from samediff.ops.array import identity
 
 if TYPE_CHECKING:
     from samediff.samediff import SameDiff
 
-Values = Sequence[SDVariable | None]
+Value = SDVariable | Tensors | None
+Values = Sequence[Value]
 
 
 def import_model(sd: SameDiff, source: Source) -> list[SDVariable]:
@@ -40,11 +42,11 @@ class _Scope:
     """What the nodes of one graph or function can see."""
 
     opsets: Opsets
-    values: ChainMap[str, SDVariable | None] = field(default_factory=ChainMap)
+    values: ChainMap[str, Value] = field(default_factory=ChainMap)
     arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     callers: tuple[str, ...] = ()
 
-    def find(self, name: str) -> SDVariable | None:
+    def find(self, name: str) -> Value:
         if name and name not in self.values:
             raise SameDiffError(
                 f"nothing before it computes {name!r}. The model is damaged, or its nodes are out "
@@ -52,19 +54,23 @@ class _Scope:
             )
         return self.values.get(name)
 
-    def results(self, graph: onnx.GraphProto) -> list[SDVariable]:
-        if missing := [y.name for y in graph.output if self.values.get(y.name) is None]:
+    def result(self, name: str) -> SDVariable:
+        value = self.values.get(name)
+        if value is None:
+            raise SameDiffError(f"No node computes the output {name!r}. Export the model again.")
+        if isinstance(value, Tensors):
             raise SameDiffError(
-                f"No node computes the output {missing[0]!r}. Export the model again."
+                f"The output {name!r} has the sequence type, which is supported only between the "
+                "nodes of one graph. Export the model with its tensors stacked."
             )
-        return [y for output in graph.output if (y := self.values[output.name]) is not None]
+        return value
 
 
 class _Importer:
     def __init__(self, sd: SameDiff, model: Model) -> None:
         self.sd, self.model, self.graph = sd, model, model.proto.graph
         self.functions = definitions.local_functions(model.proto)
-        self.roles = Roles(self.graph)
+        self.roles = Roles(model.proto)
 
     def run(self) -> list[SDVariable]:
         scope = _Scope(definitions.opsets_of(self.model.proto))
@@ -77,11 +83,11 @@ class _Importer:
                 )
         scope.values.update({name: self._hold(name, array) for name, array in stored.items()})
         for node in self.graph.node:
-            if self._is_merged_weight(node, stored):
+            if self.roles.is_parted(node) and stored.keys() & node.input:
                 scope.values[node.output[0]] = self._hold(node.output[0], stored[node.input[0]])
             else:
                 self._add_named(node, scope)
-        return scope.results(self.graph)
+        return [scope.result(output.name) for output in self.graph.output]
 
     def _initializers(self, graph: onnx.GraphProto) -> dict[str, HostArray]:
         arrays = {t.name: read_tensor(t, self.model.path) for t in graph.initializer}
@@ -101,11 +107,6 @@ class _Importer:
         variable._is_state = role is Role.STATISTIC
         return variable
 
-    def _is_merged_weight(self, node: onnx.NodeProto, stored: Mapping[str, HostArray]) -> bool:
-        """torch writes a parameter that happens to equal another as an Identity of that one."""
-        is_copy = node.op_type == "Identity" and node.input[0] in stored
-        return is_copy and self.model.proto.producer_name == "pytorch"
-
     def _add_named(self, node: onnx.NodeProto, scope: _Scope) -> None:
         """Adds a node of the main graph, whose outputs keep their names."""
         since = next_serial()
@@ -113,7 +114,8 @@ class _Importer:
             self._add([node], scope)
         for name in filter(None, node.output):
             y = scope.values[name]
-            assert y is not None
+            if not isinstance(y, SDVariable):
+                continue
             if y.op is not None and y.op.op_name == "literal":
                 y = self.sd._holding(y.op.attributes["value"], VariableType.CONSTANT, None)
             elif y._serial < since or y.op is None or y.name in node.output:
@@ -125,7 +127,7 @@ class _Importer:
             try:
                 outputs = dict(zip(node.output, self._convert(node, scope), strict=False))
                 for name in filter(None, node.output):
-                    if not isinstance(outputs.get(name), SDVariable):
+                    if not isinstance(outputs.get(name), SDVariable | Tensors):
                         raise SameDiffError(f"its output {name!r} is not supported")
                     scope.values[name] = outputs[name]
             except SameDiffError as error:
@@ -146,7 +148,7 @@ class _Importer:
             result = function(
                 Node(self.sd, node.op_type, opset, tuple(node.output)), *inputs, **attributes
             )
-            return result if isinstance(result, list | tuple) else [result]  # type: ignore[list-item]
+            return result if isinstance(result, Sequence) else [result]
         if body := self.functions.get(definitions.call_key(node)):
             return self._call(body, node, inputs, scope)
         schema = definitions.find_schema(domain, node.op_type, opset)
@@ -193,7 +195,7 @@ class _Importer:
             scope.values.update({k: self._hold(k, v) for k, v in self._initializers(graph).items()})
             scope.values.update(zip((value.name for value in graph.input), inputs, strict=True))
             self._add(graph.node, scope)
-            return scope.results(graph)
+            return [scope.result(output.name) for output in graph.output]
 
         return build
 

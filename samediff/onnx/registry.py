@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable
+from samediff.onnx.values import Tensors
 
 if TYPE_CHECKING:
     from samediff.samediff import SameDiff
 
-Converter: TypeAlias = Callable[..., SDVariable | Sequence[SDVariable | None]]
+Converter: TypeAlias = Callable[..., SDVariable | Tensors | Sequence[SDVariable | Tensors]]
 C = TypeVar("C", bound=Converter)
 
 CONVERTERS: dict[tuple[str, str], Converter] = {}

@@ -52,6 +52,9 @@ def check_support(model: onnx.ModelProto) -> None:
 def _gaps(model: onnx.ModelProto) -> Iterator[Gap]:
     functions = local_functions(model)
     yield from _input_gaps(model.graph)
+    for value in model.graph.output:
+        if (kind := value.type.WhichOneof("value")) not in (None, "tensor_type"):
+            yield f"the {kind.replace('_', ' ')}", f"output {value.name!r}"
     pending: list[tuple[Iterable[onnx.NodeProto], Opsets]] = [(model.graph.node, opsets_of(model))]
     graphs, called = [model.graph], set()
     for nodes, opsets in pending:

@@ -1,6 +1,7 @@
 """What converters can learn about their inputs while the graph is built."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, VariableType, known_dims, known_value
@@ -11,6 +12,13 @@ V = SDVariable
 Count = int | SDVariable  # a number where it is known, and a scalar variable elsewhere
 # An input in some opsets, and an attribute in others.
 Integers = SDVariable | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """An ONNX sequence. It exists only while the model is imported; the graph has its items."""
+
+    items: tuple[V, ...]
 
 
 class UnknownValue(SameDiffError):

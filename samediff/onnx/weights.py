@@ -1,6 +1,7 @@
 """Tells which initializers are weights. ONNX does not say, so their use decides."""
 
 import enum
+import re
 from collections import defaultdict
 
 import numpy as np
@@ -9,14 +10,15 @@ import onnx
 from samediff.graph.types import FLOATS, HostArray
 from samediff.onnx.definitions import nested_nodes
 
+_TAKE_ONE_VALUE = (
+    "Clip", "DequantizeLinear", "Dropout", "Expand", "OneHot", "Pad", "Pow", "QLinearConv",
+    "QLinearMatMul", "QuantizeLinear", "Reshape", "Resize", "RotaryEmbedding", "Slice", "STFT",
+    "Tile", "Upsample",
+)  # fmt: skip
 # The inputs that set an op up, as sizes, bounds and quantisation scales do.
 _SETTINGS = {
     **dict.fromkeys(("ConstantOfShape", "Range"), slice(0, None)),
-    **dict.fromkeys(
-        "Clip DequantizeLinear Dropout Expand OneHot Pad Pow QLinearConv QLinearMatMul "
-        "QuantizeLinear Reshape Resize RotaryEmbedding Slice STFT Tile Upsample".split(),
-        slice(1, None),
-    ),
+    **dict.fromkeys(_TAKE_ONE_VALUE, slice(1, None)),
     **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), slice(2, None)),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), slice(4, 7)),
     "Attention": slice(3, None),
@@ -36,9 +38,10 @@ class Role(enum.Enum):
 
 
 class Roles:
-    """The roles of a graph's initializers, those of its subgraphs included."""
+    """The roles of a model's initializers, those of its subgraphs included."""
 
-    def __init__(self, graph: onnx.GraphProto) -> None:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graph, self._is_from_torch = model.graph, model.producer_name == "pytorch"
         nodes = list(nested_nodes(graph.node))
         self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         from_data = {value.name for value in graph.input} - {t.name for t in graph.initializer}
@@ -62,7 +65,21 @@ class Roles:
             return Role.STATISTIC
         is_epsilon = array.size == 1 and self._is_added_under_root(name)
         is_mask = not float(np.min(array)) > _MASKED
-        return Role.CONSTANT if name in self._settings or is_epsilon or is_mask else Role.WEIGHT
+        is_fixed = name in self._settings or is_epsilon or is_mask or self._is_made_up(name, array)
+        return Role.CONSTANT if is_fixed else Role.WEIGHT
+
+    def is_parted(self, node: onnx.NodeProto) -> bool:
+        """Whether a node that reads an initializer stands for another with the same values.
+
+        torch writes a parameter that happens to equal an earlier one as an Identity of that one.
+        """
+        return self._is_from_torch and node.op_type == "Identity"
+
+    def _is_made_up(self, name: str, array: HostArray) -> bool:
+        """Whether torch's exporter added it: a factor, or the unit scale inside a group norm."""
+        in_norm = any(node.op_type == "InstanceNormalization" for node in self._readers[name])
+        is_nameless = self._is_from_torch and bool(re.fullmatch(r"val_\d+", name))
+        return is_nameless and (array.size == 1 or in_norm)
 
     def _is_statistic(self, name: str) -> bool:
         """Whether it is the mean or the variance of one batch-norm layer, and nothing else."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -66,14 +66,20 @@ class Names:
 
 
 class Writer:
-    """The nodes of one ONNX graph. `given` names the tensors that it gets from outside."""
+    """The nodes of one ONNX graph.
 
-    def __init__(self, names: Names, given: dict[SDVariable, str]) -> None:
+    `given` names the tensors that it gets from outside, and `wanted` those that it gives.
+    """
+
+    def __init__(
+        self, names: Names, given: dict[SDVariable, str], wanted: Mapping[SDVariable, str]
+    ) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self._names, self._tensors, self._stem = names, given, "value"
+        self._names, self._tensors, self._wanted = names, given, wanted
+        self._current: DynamicCustomOp | None = None  # our node, of which these are parts
 
     def name(self, value: Value) -> str:
-        """The tensor that holds `value`; the nodes that compute it are written if they are not yet."""
+        """The tensor that holds `value`, after writing the nodes that it still needs."""
         if isinstance(value, str):
             return value
         for op in sorted_ops([value], lambda v: v in self._tensors or written_out(v) is not None):
@@ -94,7 +100,8 @@ class Writer:
     ) -> list[str]:
         """Writes a node with `count` outputs."""
         names = list(map(self.name, inputs))
-        outputs = [self._names.fresh(self._stem) for _ in range(count)]
+        stem = f"{self._current.name}/{op_type}" if self._current else op_type
+        outputs = [self._names.fresh(stem) for _ in range(count)]
         self.nodes.append(helper.make_node(op_type, names, outputs, outputs[0], **attributes))
         return outputs
 
@@ -127,19 +134,30 @@ class Writer:
         declared = [describe(self._names.fresh(x.name), x.dtype, x.shape) for x in inputs]
         given = {inner: self.name(outer) for inner, outer in captured.items()}
         inner = Writer(
-            self._names, given | {x: each.name for x, each in zip(inputs, declared, strict=True)}
+            self._names,
+            given | {x: each.name for x, each in zip(inputs, declared, strict=True)},
+            {},
         )
         results = [describe(inner.add("Identity", y), y.dtype, y.shape) for y in outputs]
         return helper.make_graph(inner.nodes, self._names.fresh("body"), declared, results)
 
     def _write(self, op: DynamicCustomOp) -> None:
-        outer, self._stem = self._stem, op.name
+        outer, self._current, start = self._current, self._current or op, len(self.nodes)
         with deriving(op.sd, op.name, op.location):
             if op.op_name in EXPORTERS:
                 result = EXPORTERS[op.op_name](self, op, *op.args)
             else:
                 assert op.onnx_name is not None
                 result = self.add_many(op.onnx_name, op.args, len(op.outputs), **op.attributes)
-            results = [result] if isinstance(result, Value) else result
-            self._tensors.update(zip(op.outputs, map(self.name, results), strict=True))
-        self._stem = outer
+            names = list(map(self.name, [result] if isinstance(result, Value) else result))
+        self._current = outer
+        last = self.nodes[-1] if outer is None and len(self.nodes) > start else None
+        if last is not None and last.op_type != "Constant":  # nothing reads its outputs yet
+            better = {
+                name: self._wanted.get(y) or self._names.fresh(y.name)
+                for name, y in zip(names, op.outputs, strict=True)
+                if name in last.output
+            }
+            last.output[:] = [better.get(name, name) for name in last.output]
+            names = [better.get(name, name) for name in names]
+        self._tensors.update(zip(op.outputs, names, strict=True))

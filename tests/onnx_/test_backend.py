@@ -17,7 +17,7 @@ from tests.onnx_.kit import model, normal
 # What is not supported must be refused, for one of these reasons.
 REFUSALS = re.compile(
     r"the (data type|sequence type|optional type|attribute 'value_string)"
-    r"|the op (ai\.onnx\.|Sequence|SplitToSequence|ConcatFromSequence|Optional|String|Regex"
+    r"|the op (ai\.onnx\.|Optional|String|Regex"
     r"|BitCast|DequantizePacked|ImageDecoder|NonMaxSuppression|TfIdfVectorizer|Unique)"
     r"|the size of its output depends on|its form before opset 9"
 )
@@ -30,7 +30,10 @@ OTHER_ANSWERS = {
         "it counts the overhang as padding, which onnxruntime and torch do not"
     ),
 }
-LIGHT_MODELS = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512"
+LIGHT_MODELS = [
+    "bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50", "shufflenet",
+    "squeezenet", "vgg19", "zfnet512",
+]  # fmt: skip
 PARTS = 8
 
 
@@ -97,7 +100,7 @@ def test_every_case(part):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", LIGHT_MODELS.split())
+@pytest.mark.parametrize("name", LIGHT_MODELS)
 def test_light_model(name):
     stem = Path(loader.DATA_DIR, "light", f"light_{name}")
     image = np.arange(3 * 224 * 224).reshape(1, 3, 224, 224) / (3 * 224 * 224)

@@ -23,7 +23,8 @@ def test_all_that_is_unsupported_is_in_one_error():
     text = """(float[2] x, string[1] text, seq(float[2]) list) => (y) {
         [first] a = Frobnicate(x)  [second] b = my.Twist(a)  [again] c = Frobnicate(b)
         [fourth] d = Relu <leak = 0.5> (c)
-        y = If(flag) <then_branch = t () => (r) {[third] r = Unique(d)}, else_branch = e () => (r) {r = my.Local(d)}>
+        y = If(flag) <then_branch = t () => (r) {[third] r = Unique(d)},
+                      else_branch = e () => (r) {r = my.Local(d)}>
     }
     <domain: "my", opset_import: ["" : 17]> Local (x) => (y) {[fifth] y = Cast <to = 17> (x)}"""
     with pytest.raises(SameDiffError) as caught:

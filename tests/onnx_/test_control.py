@@ -23,6 +23,11 @@ def test_loop_with_a_condition(count):
     assert_imports(proto, feeds(), feeds(n=2), feeds(go=False))
 
 
+def test_the_bodys_condition_counts_without_an_initial_one():
+    proto = model(POWER.replace("COUNT, go", "n, "), x=2.0)
+    assert_imports(proto, feeds(), feeds(n=2))
+
+
 def test_a_bounded_loop_has_a_gradient():
     assert load(POWER.replace("COUNT", "n"), x=2.0).grad("v", "x").eval(feeds()) == 32
 
@@ -34,7 +39,8 @@ def test_loop_that_slices_and_stacks():
             h, all = Loop(n, , h0) <body = step (int64 i, bool c, float[1, 2] old)
                 => (bool more, float[1, 2] new, float[1, 2] out) <float[2] w = {0.5, 2.0}> {
                 more = Identity(c)  start = Unsqueeze(i, first)  end = Add(start, one)
-                x = Slice(xs, start, end)  scaled = Mul(old, w)  new = Add(scaled, x)  out = Tanh(new)
+                x = Slice(xs, start, end)  scaled = Mul(old, w)
+                new = Add(scaled, x)  out = Tanh(new)
             }>
         }""",
         zero=0, first=[0], one=[1],
@@ -67,7 +73,8 @@ def test_only_the_branch_taken_gives_a_gradient():
     sd = load(
         """(float x) => (y) {
             positive = Greater(x, zero)
-            y = If(positive) <then_branch = a () => (r) {r = Sqrt(x)}, else_branch = b () => (r) {r = Neg(x)}>
+            y = If(positive) <then_branch = a () => (r) {r = Sqrt(x)},
+                              else_branch = b () => (r) {r = Neg(x)}>
         }""",
         zero=0.0,
     )
@@ -76,14 +83,15 @@ def test_only_the_branch_taken_gives_a_gradient():
 
 SQUEEZE = """(float[n, DIM] x) => (y) {
     dim = Shape <start = 1> (x)  is_one = Equal(dim, one)
-    y = If(is_one) <then_branch = a () => (r) {r = Squeeze(x, one)}, else_branch = b () => (r) {r = Identity(x)}>
+    y = If(is_one) <then_branch = a () => (r) {r = Squeeze(x, one)},
+                    else_branch = b () => (r) {r = Identity(x)}>
 }"""
 
 
 def test_a_condition_on_known_dims_picks_its_branch():
     shapes = [load(SQUEEZE.replace("DIM", dim), one=[1])["y"].shape for dim in "13"]
     assert shapes == [("n",), ("n", 3)]
-    with pytest.raises(SameDiffError, match="dynamic dim. Export the model with that dim fixed"):
+    with pytest.raises(SameDiffError, match=r"dynamic dim\. Export the model with that dim fixed"):
         load(SQUEEZE.replace("DIM", "m"), one=[1])
 
 

@@ -53,7 +53,8 @@ def test_softmax_by_opset(opset, expected):
 def test_shape_arithmetic_keeps_a_named_dim():
     sd = load(
         """(float[batch, 2, 3] x) => (y) {
-            batch = Shape <end = 1> (x)  shape = Concat <axis = 0> (batch, rest)  y = Reshape(x, shape)
+            batch = Shape <end = 1> (x)  shape = Concat <axis = 0> (batch, rest)
+            y = Reshape(x, shape)
         }""",
         rest=[-1],
     )
@@ -145,7 +146,8 @@ def test_local_functions_with_attributes_and_defaults():
         <domain: "my", opset_import: ["" : 17, "my" : 1]>
         Twice <slope> (x) => (y) {
             high = Constant <value_float = 1.0> ()
-            once = my.Leak <slope: float = @slope> (x, high)  y = my.Leak <slope: float = @slope> (once)
+            once = my.Leak <slope: float = @slope> (x, high)
+            y = my.Leak <slope: float = @slope> (once)
         }""",
         domains=["my"],
     )
@@ -183,20 +185,33 @@ FORMS = {
     "resize to computed sizes": (
         18,
         """shape = Shape(x)  sizes = Add(shape, more)
-        y = Resize <mode = "cubic", coordinate_transformation_mode = "align_corners"> (x, , , sizes)""",
+        y = Resize <mode = "cubic",
+                    coordinate_transformation_mode = "align_corners"> (x, , , sizes)""",
     ),
     "antialias": (18, 'y = Resize <mode = "linear", antialias = 1> (x, , down)'),
     "early softmaxes": (11, "a = LogSoftmax <axis = 2> (x)  b = Hardmax(a)  y = Add(a, b)"),
     "zeros in a new shape": (13, "y = Reshape(x, keep)"),
     "expand both ways": (
         13,
-        "a = ReduceMax <axes = [2]> (x)  b = Transpose <perm = [0, 1, 3, 2]> (a)  s = Shape(b)  y = Expand(a, s)",
+        """a = ReduceMax <axes = [2]> (x)  b = Transpose <perm = [0, 1, 3, 2]> (a)
+        s = Shape(b)  y = Expand(a, s)""",
     ),
     "backward slice": (13, "y = Slice(x, minus, lowest, two, minus)"),
+    "sequences": (
+        17,
+        """parts = SplitToSequence <axis = 1, keepdims = 0> (x)  n = SequenceLength(parts)
+        last = SequenceAt(parts, back)  more_parts = SequenceInsert(parts, last, n)
+        fewer = SequenceErase(more_parts, back)  other = Neg(last)
+        all = SequenceInsert(fewer, other, back)
+        sums = SequenceMap(all, last) <body = f (float[n, h, w] a, float[n, h, w] b)
+                                       => (float[n, h, w] c) {c = Add(a, b)}>
+        y = ConcatFromSequence <axis = -1, new_axis = 1> (sums)""",
+    ),
     "uneven split": (18, "a, y = Split <axis = 2, num_outputs = 2> (x)"),
     "pool that rounds up": (
         17,
-        "y = MaxPool <kernel_shape = [2, 2], strides = [2, 3], pads = [1, 0, 1, 1], ceil_mode = 1> (x)",
+        """y = MaxPool <kernel_shape = [2, 2], strides = [2, 3], pads = [1, 0, 1, 1],
+                        ceil_mode = 1> (x)""",
     ),
     "same convolution": (11, 'y = Conv <auto_pad = "SAME_LOWER", strides = [2, 1]> (x, kernel)'),
     "grid sample": (
@@ -212,7 +227,7 @@ def test_forms_with_dynamic_dims(form):
     opset, nodes = FORMS[form]
     proto = model(
         f"({IMAGE}) => (y) {{{nodes}}}", opset, up=[1.0, 1.0, 2.0, 1.5], down=[1.0, 1.0, 0.6, 0.5],
-        more=[0, 0, 3, -1], keep=[0, -1, 0], minus=[-1], lowest=[-(2**63)], two=[2],
+        more=[0, 0, 3, -1], keep=[0, -1, 0], minus=[-1], lowest=[-(2**63)], two=[2], back=-1,
         kernel=normal(3, 2, 2, 3),
     )  # fmt: skip
     assert_imports(proto, {"x": normal(1, 2, 5, 6)}, {"x": normal(2, 2, 4, 7)})

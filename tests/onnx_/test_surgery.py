@@ -15,7 +15,8 @@ def sd():
     return load(
         """(float[n, 3] x) => (logits) {
             "one/out" = MatMul(x, w1)  hidden = Tanh("one/out")
-            "two/out" = MatMul(hidden, w2)  features = Tanh("two/out")  logits = MatMul(features, head)
+            "two/out" = MatMul(hidden, w2)  features = Tanh("two/out")
+            logits = MatMul(features, head)
         }""",
         w1=W1, w2=W2, head=HEAD,
     )  # fmt: skip

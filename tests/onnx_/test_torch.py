@@ -11,6 +11,7 @@ from samediff import SameDiff
 from tests.onnx_.kit import normal, trained
 
 EXPORTERS = ["torchscript", pytest.param("dynamo", marks=pytest.mark.slow)]
+FOLDS = [False, pytest.param(True, marks=pytest.mark.slow)]
 
 
 class Block(nn.Module):
@@ -28,8 +29,9 @@ class Block(nn.Module):
 
 
 class ResNet18(nn.Module):
-    def __init__(self, width=64):
+    def __init__(self):
         super().__init__()
+        width = 64
         self.conv1, self.bn1 = nn.Conv2d(3, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width)
         for i, (a, b) in enumerate([(1, 1), (1, 2), (2, 4), (4, 8)], 1):
             stage = nn.Sequential(Block(a * width, b * width), Block(b * width, b * width))
@@ -74,35 +76,40 @@ class Tagger(nn.Module):
         return self.head(outputs) + cells[-1, :, None, :2]
 
 
-def imported(module, example, exporter, path, dynamic):
-    """With no folding, each parameter is an initializer of its own name."""
+def imported(module, example, exporter, path, dynamic, fold=False):
+    """Without `fold`, each parameter is an initializer of its own name."""
     names = {"input_names": ["x"], "output_names": ["y"]}
     if exporter == "dynamo":
         shapes = [dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC)]
-        options = {"dynamo": True, "optimize": False, "dynamic_shapes": shapes, "verbose": False}
+        options = {"dynamo": True, "optimize": fold, "dynamic_shapes": shapes, "verbose": False}
     else:
         axes = {"x": {axis: f"dim{axis}" for axis in dynamic}}
-        options = {"dynamo": False, "do_constant_folding": False, "dynamic_axes": axes}
+        options = {"dynamo": False, "do_constant_folding": fold, "dynamic_axes": axes}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(module.eval(), (torch.tensor(example),), path, **names, **options)
     return SameDiff.from_onnx(path)
 
 
-def assert_matches(sd, module, x):
-    parameters = dict(module.named_parameters())
-    assert trained(sd) == set(parameters)
-    given = torch.tensor(x, requires_grad=x.dtype.kind == "f")
-    sources = parameters | ({"x": given} if given.requires_grad else {})
-    y = module(given)
-    weights = normal(*y.shape)
-    expected = [y, *torch.autograd.grad(y, list(sources.values()), torch.tensor(weights))]
-    ours = [sd["y"], *sd.grad(sd["y"] * weights, list(sources))]
+def assert_matches(sd, module, x, wrt, tolerance=1e-4):
+    """Compares the output, and the gradients of `wrt`, relative to the largest entry of each."""
+    given = torch.tensor(x, requires_grad="x" in wrt)
+    sources, y = dict(module.named_parameters(), x=given), module(given)
+    weights = torch.tensor(normal(*y.shape), dtype=y.dtype)
+    y.backward(weights)
+    ours = [sd["y"], *(sd.grad(sd["y"] * weights.numpy(), wrt) if wrt else [])]
     found = sd.output({"x": x}, ours).values()
-    for name, actual, exact in zip(["y", *sources], found, expected, strict=True):
-        exact = exact.detach().numpy()
-        allowed = 1e-4 * max(np.abs(exact).max(), 1e-2)
-        np.testing.assert_allclose(actual, exact, 0, allowed, err_msg=name, strict=True)
+    expected = [y.detach(), *(sources[name].grad for name in wrt)]
+    for name, actual, exact in zip(["y", *wrt], found, expected, strict=True):
+        allowed = tolerance * max(exact.abs().max().item(), 1e-2)
+        np.testing.assert_allclose(actual, exact.numpy(), 0, allowed, err_msg=name, strict=True)
+    module.zero_grad()
+
+
+def all_weights(sd, module):
+    names = [name for name, _ in module.named_parameters()]
+    assert trained(sd) == set(names)
+    return names
 
 
 @pytest.fixture(autouse=True)
@@ -110,18 +117,21 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.mark.parametrize("fold", FOLDS)
 @pytest.mark.parametrize("exporter", EXPORTERS)
-def test_decoder(exporter, tmp_path):
+def test_decoder(exporter, fold, tmp_path):
     module, ids = Decoder(), np.random.default_rng(0).integers(0, 11, (3, 5))
-    sd = imported(module, ids[:2], exporter, tmp_path / "m.onnx", [0])
-    assert_matches(sd, module, ids)
+    sd = imported(module, ids[:2], exporter, tmp_path / "m.onnx", [0], fold)
+    assert_matches(sd, module, ids, ["tokens.weight"] if fold else all_weights(sd, module))
+    assert all(sd[name].value.size > 1 for name in trained(sd))
 
 
+@pytest.mark.parametrize("fold", FOLDS)
 @pytest.mark.parametrize("exporter", EXPORTERS)
-def test_lstm(exporter, tmp_path):
+def test_lstm(exporter, fold, tmp_path):
     module = Tagger()
-    sd = imported(module, normal(2, 4, 3), exporter, tmp_path / "m.onnx", [0])
-    assert_matches(sd, module, normal(3, 4, 3))
+    sd = imported(module, normal(2, 4, 3), exporter, tmp_path / "m.onnx", [0], fold)
+    assert_matches(sd, module, normal(3, 4, 3), ["x"] if fold else ["x", *all_weights(sd, module)])
 
 
 @pytest.mark.slow
@@ -130,7 +140,11 @@ def test_pretrained_resnet(exporter, tmp_path):
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
-    module = ResNet18()
+    module, images = ResNet18(), normal(3, 3, 64, 64)
     module.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    sd = imported(module, normal(2, 3, 96, 96), exporter, tmp_path / "m.onnx", [0])
-    assert_matches(sd, module, normal(3, 3, 96, 96))
+    sd = imported(module, images[:2], exporter, tmp_path / "folded.onnx", [0], fold=True)
+    assert_matches(sd, module, images, [])
+    # In float32, rounding puts a few of the many ReLUs on the other side of their kinks.
+    module, images = module.double(), images.astype("float64")
+    sd = imported(module, images[:2], exporter, tmp_path / "m.onnx", [0])
+    assert_matches(sd, module, images, ["x", *all_weights(sd, module)], tolerance=1e-7)

@@ -12,6 +12,7 @@ from samediff.onnx.converters import (  # noqa: F401
     reductions,
     resize,
     sampling,
+    sequences,
     shapes,
     signal,
 )

@@ -6,7 +6,7 @@ from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, known_value, literal
 from samediff.graph.types import INT64
 from samediff.onnx.registry import Node, converter
-from samediff.onnx.values import UnknownValue, scalar
+from samediff.onnx.values import Tensors, UnknownValue, scalar
 from samediff.ops import array
 
 V = SDVariable
@@ -34,6 +34,8 @@ def branch(node: Node, condition: V, *, then_branch: Body, else_branch: Body) ->
 def loop(
     node: Node, count: V | None = None, condition: V | None = None, *initials: V, body: Body
 ) -> Sequence[V]:
+    if any(isinstance(initial, Tensors) for initial in initials):
+        raise SameDiffError("it carries a value of the sequence type. Stack that as a scan output")
     start = literal(True) if condition is None else scalar(condition)
     if count is not None and (known := known_value(count)) is not None and known.item() >= _ENDLESS:
         count = None
@@ -47,7 +49,7 @@ def loop(
         carry.set_next(following)
 
     stays_true = goes_on is going.output or bool(known_value(goes_on))
-    stops_early = count is None or (condition is not None and not stays_true)
+    stops_early = count is None or not stays_true
     stacked = results[len(carries) :]
     if stops_early and any(node.outputs[len(carries) :]):
         raise SameDiffError(

@@ -46,7 +46,8 @@ def constant_of_shape(node: Node, shape: V, *, value: HostArray | None = None) -
 def arange(node: Node, start: V, limit: V, delta: V, *, stash_type: int = 1) -> V:
     is_half = at_least_float32(start.dtype) != start.dtype
     dtype = dtype_of(stash_type) if is_half else start.dtype
-    return cast(array.arange(*(cast(scalar(x), dtype) for x in (start, limit, delta))), start.dtype)
+    first, end, step = (cast(scalar(x), dtype) for x in (start, limit, delta))
+    return cast(array.arange(first, end, step), start.dtype)
 
 
 @converter("EyeLike")
@@ -97,6 +98,6 @@ def bernoulli(node: Node, p: V, *, dtype: int = 0, seed: float = 0.0) -> V:
 def multinomial(
     node: Node, logits: V, *, dtype: int = 6, sample_size: int = 1, seed: float = 0.0
 ) -> V:
-    shape = [array.size(logits, 0), sample_size, array.size(logits, 1)]
+    shape = [array.size(logits, 0), literal(sample_size), array.size(logits, 1)]
     gumbel = -math.log(-math.log(random.uniform(shape, dtype=FLOAT32)))
     return cast(math.argmax(logits[:, None] + gumbel, -1), dtype_of(dtype))

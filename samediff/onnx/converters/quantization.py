@@ -41,8 +41,8 @@ def _saturated(steps: V, zero: V | None, dtype: DType) -> V:
 # `saturate` concerns only 8-bit floats, which are refused before this.
 @converter("QuantizeLinear")
 def quantize(
-    node: Node, x: V, scale: V, zero: V | None = None,
-    *, axis: int = 1, block_size: int = 0, output_dtype: int = 0, precision: int = 0, saturate: int = 1,
+    node: Node, x: V, scale: V, zero: V | None = None, *, axis: int = 1, block_size: int = 0,
+    output_dtype: int = 0, precision: int = 0, saturate: int = 1,
 ) -> V:  # fmt: skip
     working = dtype_of(precision) if precision else scale.dtype
     steps = cast(x, working) / cast(_spread(scale, x, axis, block_size), working)

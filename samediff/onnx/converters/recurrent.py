@@ -12,9 +12,14 @@ from samediff.ops import array, math, nn
 V = SDVariable
 Activation = Callable[[V], V]
 
+
+def _affine(x: V, alpha: float = 1.0, beta: float = 0.0) -> V:
+    return alpha * x + beta
+
+
 # Each with how many of alpha and beta it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., V], int]] = {
-    "affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, 2),
+    "affine": (_affine, 2),
     "elu": (nn.elu, 1),
     "hardsigmoid": (nn.hard_sigmoid, 2),
     "leakyrelu": (nn.leaky_relu, 1),
@@ -30,7 +35,7 @@ _USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh
 
 
 class _Cell(NamedTuple):
-    """One direction's step. `inflow` is the step's input times the input weights, with their bias."""
+    """One direction's step. `inflow` is its input times the input weights, plus their bias."""
 
     weights: V  # [hidden, gates * hidden]
     bias: V | None

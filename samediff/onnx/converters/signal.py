@@ -14,7 +14,7 @@ V = SDVariable
 
 
 def _transform(x: V, length: V, outputs: V, sign: int, weights: V | None = None) -> V:
-    """The first `outputs` terms of the transform of [..., samples, 1 or 2], as [..., outputs, 2]."""
+    """The first terms of the transform of [..., samples, 1 or 2], as [..., outputs, 2]."""
     x = cast(x[..., :length, :], FLOAT64)
     x = x if weights is None else x * weights[:, None]
     turns = array.arange(array.size(x, -2))[:, None] * array.arange(outputs) % length
@@ -78,9 +78,8 @@ def stft(
 @converter("MelWeightMatrix")
 def mel_weight_matrix(node: Node, *inputs: V, output_datatype: int = 1) -> V:
     bands, length, rate, low, high = (fixed(x, "each of its inputs").item() for x in inputs)
-    mels = np.linspace(
-        *(np.log10(1 + hertz / 700) for hertz in (low, high)), bands + 2, endpoint=False
-    )
+    first, last = np.log10(1 + np.array([low, high]) / 700)
+    mels = np.linspace(first, last, bands + 2, endpoint=False)
     edges = (length + 1) * 700 * (10**mels - 1) // rate
     left, peak, right, bins = (
         edges[:-2],

@@ -122,7 +122,7 @@ def bitwise(w: Writer, op: Any, *inputs: V) -> Value:
 
 @exporter("left_shift", "right_shift")
 def shift(w: Writer, op: Any, x: V, count: V) -> Value:
-    """ONNX shifts only unsigned integers. A negative one is shifted right with its bits inverted."""
+    """ONNX shifts only unsigned integers, so a negative one goes right with its bits inverted."""
     is_left, wide = op.op_name == "left_shift", np.dtype("uint64")
     if is_left or x.dtype.kind == "u":
         shifted = w.add(

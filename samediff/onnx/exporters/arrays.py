@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from samediff.graph import SDVariable, as_variable, cast, known_dims, literal
-from samediff.graph.types import INT64
+from samediff.graph.types import INT64, concrete
 from samediff.onnx.tensors import TYPE_CODES
 from samediff.onnx.writer import Value, Writer, exporter
 from samediff.ops import array
@@ -44,10 +44,8 @@ def arange(w: Writer, op: Any, *bounds: V) -> Value:
     dtype = bounds[0].dtype
     if dtype in ("float32", "float64", "int32", "int64"):
         return w.add("Range", *bounds)
-    return cast(
-        array.arange(*(x.astype("int64" if dtype.kind in "iu" else "float32") for x in bounds)),
-        dtype,
-    )
+    start, stop, step = (x.astype("int64" if dtype.kind in "iu" else "float32") for x in bounds)
+    return cast(array.arange(start, stop, step), dtype)
 
 
 @exporter("one_hot")
@@ -129,7 +127,7 @@ def _sliced(w: Writer, x: V, entries: Sequence[Any]) -> Value:
 
 @exporter("scatter")
 def scatter(w: Writer, op: Any, x: V, indices: V, updates: V) -> Value:
-    shape = [*dims_of(indices)[:-1], *dims_of(x)[indices.shape[-1] :]]
+    shape = [*dims_of(indices)[:-1], *dims_of(x)[concrete(indices.shape[-1:])[0] :]]
     filled = array.broadcast_to(updates, shape)
     return w.add("ScatterND", x, cast(indices, INT64), filled, reduction=_REDUCTIONS[op.reduction])
 
@@ -159,6 +157,9 @@ def set_row(w: Writer, op: Any, buffer: V, row: V, value: V) -> Value:
 @exporter("sort", "top_k")
 def ordering(w: Writer, op: Any, x: V, k: V | None = None) -> Sequence[Value]:
     count = array.size(x, op.axis) if k is None else k
+    if op.outputs[0].shape[op.axis] == 0:  # ONNX asks for at least one
+        nothing = x[(slice(None),) * op.axis + (slice(0),)]
+        return nothing, cast(nothing, INT64)
     return w.add_many("TopK", [x, count[None]], 2, axis=op.axis, largest=int(op.descending))
 
 

@@ -47,7 +47,8 @@ def batch_norm(w: Writer, op: Any, x: V, *vectors: V) -> Value:
 @exporter("attention")
 def attention(w: Writer, op: Any, q: V, k: V, v: V, mask: V | None = None) -> Value:
     if q.shape[2] != k.shape[2] or q.shape[2] is None:
-        k, v = (array.repeat(each, dims_of(q)[2] // dims_of(k)[2], 2) for each in (k, v))
+        group = array.arange(array.size(q, 2)) // (array.size(q, 2) // array.size(k, 2))
+        k, v = array.take(k, group, 2), array.take(v, group, 2)
     scores = q.transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1) * op.scale
     if mask is not None:
         scores = (

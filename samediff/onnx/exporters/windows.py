@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from samediff.graph import SDVariable, literal
@@ -99,7 +98,9 @@ def pool(w: Writer, op: Any, x: V) -> Value:
         lowest = literal(-np.inf if x.dtype in FLOATS else np.iinfo(x.dtype).min, x.dtype)
         y = w.add("MaxPool", _padded(w, x, widths, lowest), **geometry)
         if x.dtype in FLOATS:  # runtimes start from the lowest finite number
-            is_empty = w.add("Equal", y, literal(jnp.finfo(x.dtype).min, x.dtype))
+            is_empty = w.add(
+                "Equal", y, literal(np.nextafter(x.dtype.type(-np.inf), x.dtype.type(0)))
+            )
             y = w.add("Where", is_empty, lowest, y)
     elif is_plain and all(is_number(each.overhang, 0) for each in margins):
         y = w.add(
