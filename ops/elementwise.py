@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 import jax
 import numpy as np
@@ -15,8 +15,8 @@ from samediff.graph.types import BOOL, HostArray, broadcast
 class Elementwise(DynamicCustomOp):
     """Broadcasts its inputs. The output has the dtype of the last, unless it is a predicate."""
 
-    promotion = "same"
-    precision = "follow"
+    promotion: ClassVar[Literal["same", "float"] | None] = "same"
+    precision: ClassVar[Literal["low", "follow", "full", "declared"]] = "follow"
     is_predicate: ClassVar[bool] = False
 
     def calculate_output_data_types(self, input_types: Sequence[DType]) -> list[DType]:
@@ -32,7 +32,8 @@ class Elementwise(DynamicCustomOp):
         unknown = [is_open(value) for value in values]
         triples = zip(unknown, values, self.args, strict=True)
         (result,) = run_now(self, [np.where(u, 1, v).astype(x.dtype) for u, v, x in triples])
-        return np.where(functools.reduce(np.logical_or, unknown), None, result.astype(object))
+        is_unknown = functools.reduce(np.logical_or, unknown)
+        return np.where(is_unknown, np.array(None), result.astype(object))
 
 
 class UnaryFunction(Protocol):

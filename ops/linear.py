@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from samediff.graph.subgraph import parameter
 class KeepsDType(DynamicCustomOp):
     """An op whose one output has the dtype of its first input, in any precision."""
 
-    precision = "follow"
+    precision: ClassVar[Literal["low", "follow", "full", "declared"]] = "follow"
 
     def calculate_output_data_types(self, input_types: Sequence[DType]) -> list[DType]:
         return [input_types[0]]

@@ -77,7 +77,7 @@ class Arange(KeepsDType):
     precision = "declared"
 
     def lower(self, start: HostArray, stop: HostArray, step: HostArray) -> jax.Array:
-        return start + step * jnp.arange(_range_length(start, stop, step), dtype=start.dtype)
+        return jnp.arange(_range_length(start, stop, step), dtype=start.dtype) * step + start
 
     def static_inputs(self) -> Collection[int]:
         return 0, 1, 2

@@ -57,7 +57,8 @@ def _diagonal_length(rows: int | V, columns: int | V, k: int, x: V) -> int | V:
         return max(min(rows, columns), 0)
     if not k and x.shape[-1] == x.shape[-2] and x.shape[-1] is not None:
         return rows
-    return x.sd.math.maximum(x.sd.math.minimum(rows, columns), 0)
+    least = where(rows < columns, rows, columns)
+    return where(least < 0, 0, least)
 
 
 def diagonal(x: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> V:

@@ -102,7 +102,8 @@ def unique(x: Operand, size: Size = None, fill_value: float = 0) -> V:
 def isin(x: Operand, values: Operand) -> V:
     """For each element of `x`, whether it is among `values`. It compares all pairs."""
     x, values = promote(x, values)
-    return x.sd.math.any(x[..., None] == flatten(values), -1)
+    matches: V = x[..., None] == flatten(values)
+    return matches.sum(-1) > 0
 
 
 def setdiff1d(a: Operand, b: Operand, size: Size = None, fill_value: float = 0) -> V:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from samediff.errors import SameDiffError
 from samediff.graph import Dim, Operand, SDVariable, Shape, as_variable, known_dims, known_value
 from samediff.graph.effects import Fault
 from samediff.graph.operands import as_integers
-from samediff.graph.types import BOOL, HostArray, as_axis, as_int, broadcast, replace_dim
+from samediff.graph.types import BOOL, HostArray, as_axis, as_int, broadcast, may_equal, replace_dim
 from samediff.ops.array.creation import arange
 from samediff.ops.array.shapes import expand_dims, flatten
 from samediff.ops.array.sizes import as_size, size
@@ -123,16 +123,32 @@ def _slice_length(dim: Dim, part: slice) -> Dim:
     return dim if stop is None and (whole_forwards or (start is None and step == -1)) else None
 
 
+class _MaskAxis(NamedTuple):
+    """Where a boolean mask is true, along one of its axes."""
+
+    indices: HostArray
+    length: int
+
+
+def _takes_an_axis(entry: Any) -> bool:
+    return entry is not None and entry is not ...
+
+
 def index(x: Operand, key: Any) -> SDVariable:
     """`x[key]`, with NumPy's integers, slices, None, `...` and integer arrays."""
     x = as_variable(x)
-    entries = [e for item in (key if isinstance(key, tuple) else (key,)) for e in _unmasked(item)]
-    missing = x.ndim - sum(entry is not None and entry is not ... for entry in entries)
+    items = key if isinstance(key, tuple) else (key,)
+    entries = [entry for item in items for entry in _unmasked(item)]
+    missing = x.ndim - sum(map(_takes_an_axis, entries))
     gaps = [i for i, entry in enumerate(entries) if entry is ...]
     if missing < 0 or len(gaps) > 1:
         raise SameDiffError(f"{x} takes at most {x.ndim} indices and one ellipsis, not {key!r}.")
     at = gaps[0] if gaps else len(entries)
-    entries[at : at + 1] = [slice(None)] * missing or [...] * (0 < at < len(entries) - 1)
+    kept_gap: list[Any] = [...] * (0 < at < len(entries) - 1)  # it still separates index arrays
+    entries[at : at + 1] = [slice(None)] * missing or kept_gap
+    for dim, entry in zip(x.shape, filter(_takes_an_axis, entries), strict=True):
+        if isinstance(entry, _MaskAxis) and not may_equal((dim,), (entry.length,)):
+            raise SameDiffError(f"A mask of length {entry.length} does not fit its axis of {x}.")
     inputs: list[SDVariable] = []
 
     def bound(value: Any) -> Any:
@@ -146,7 +162,8 @@ def index(x: Operand, key: Any) -> SDVariable:
             return tuple(map(bound, (entry.start, entry.stop, entry.step)))
         if entry is None or entry is ... or isinstance(entry, int | np.integer):
             return GAP if entry is ... else entry
-        inputs.append(as_integers(entry, "Indices"))
+        indices = entry.indices if isinstance(entry, _MaskAxis) else entry
+        inputs.append(as_integers(indices, "Indices"))
         return INPUT
 
     pattern = [encode(entry) for entry in entries]
@@ -166,9 +183,9 @@ def _unmasked(entry: Any) -> list[Any]:
     if mask is None or not mask.ndim:
         raise SameDiffError(
             f"Indexing by the mask {variable} would give a size that depends on the data. "
-            "Use sd.array.where(mask, x, 0) instead."
+            "Use sd.array.where(mask, x, 0), or sd.array.compress with a size."
         )
-    return list(np.nonzero(mask))
+    return list(map(_MaskAxis, np.nonzero(mask), mask.shape))
 
 
 class Take(Linear):

@@ -170,7 +170,7 @@ def pad(
 
 
 def _pairs(widths: Any, x: SDVariable) -> list[tuple[Any, Any]]:
-    nested = Sequence | np.ndarray
+    nested = (Sequence, np.ndarray)
     if not isinstance(widths, nested):
         widths = [widths]
     if len(widths) and not isinstance(widths[0], nested):

@@ -113,8 +113,8 @@ class Transpose(KeepsDType):
 
     def simplify(self) -> Sequence[SDVariable] | None:
         (x,), axes = self.args, self.axes
-        if isinstance(x.op, Transpose):
-            x, axes = x.op.args[0], tuple(x.op.axes[axis] for axis in axes)
+        if isinstance(inner := x.op, Transpose):
+            x, axes = inner.args[0], tuple(inner.axes[axis] for axis in axes)
         if axes == tuple(range(x.ndim)):
             return [x]
         return None if x is self.args[0] else [Transpose.of(x, axes=axes)]

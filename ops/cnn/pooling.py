@@ -116,7 +116,7 @@ class AvgPool(Pool, Linear):
             low, high = (-p.before, size + p.after) if self.count_padding else (0, size)
             counts.append(((taps >= low) & (taps < high)).sum(1))
         count = np.maximum(functools.reduce(np.multiply.outer, counts), 1).astype(total.dtype)
-        return (total / count.reshape(self.arrange(1, 1, count.shape))).astype(x.dtype)
+        return jnp.divide(total, count.reshape(self.arrange(1, 1, count.shape))).astype(x.dtype)
 
 
 def _geometry(

@@ -169,7 +169,7 @@ class Eig(MatrixOp):
 
 
 def cholesky(x: Operand) -> V:
-    """The lower triangle L with L @ L.T = x, for symmetric [..., n, n]; NaN unless x is definite."""
+    """The lower triangle L with L @ L.T = x, for positive definite [..., n, n]; else NaN."""
     return Cholesky.of(x)
 
 

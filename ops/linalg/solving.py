@@ -22,7 +22,7 @@ class Determinant(MatrixOp):
     op_name, onnx_name, tensorflow_name = "det", "Det", "MatrixDeterminant"
 
     def compute(self, x: jax.Array) -> list[jax.Array]:
-        return [jnp.linalg.det(x)]
+        return [jnp.linalg.det(x) if x.size else jnp.ones(x.shape[:-2])]
 
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
         return [square_dims(input_shapes[0])[0]]

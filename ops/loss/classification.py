@@ -1,10 +1,10 @@
 """Losses on classes. `weights` and `reduction` are as for the regression losses."""
 
 from samediff.errors import SameDiffError
-from samediff.graph import Operand, SDVariable, as_variable, cast
+from samediff.graph import Operand, SDVariable, as_float, as_variable
 from samediff.graph.types import FLOATS, as_axis, may_equal
 from samediff.ops.array import moveaxis, one_hot, size, where
-from samediff.ops.loss.weighting import paired, reduce_loss
+from samediff.ops.loss.weighting import Weighting, paired
 from samediff.ops.math import isinf, log
 from samediff.ops.nn import log_softmax, relu, softplus
 
@@ -35,14 +35,15 @@ def softmax_cross_entropy(
     `labels` are class numbers, in the shape of `logits` without that axis, or probabilities in
     the shape of `logits`. A class number out of range is an error.
     """
-    logits, _, dtype = paired(logits, 0)
+    logits = as_float(logits)
+    weighting = Weighting(logits, weights, reduction, [axis])
     axis = as_axis(axis, logits.ndim)
-    log_p = log_softmax(moveaxis(logits, axis, -1))
+    log_p = log_softmax(moveaxis(weighting.prediction, axis, -1))
     given = as_variable(labels)
     if given.dtype not in FLOATS and may_equal(given.shape, log_p.shape[:-1]):
         terms = -where(one_hot(given, size(logits, axis), bool), log_p, 0).sum(-1)
     elif may_equal(given.shape, logits.shape):
-        p = moveaxis(cast(as_variable(labels, logits.dtype), logits.dtype), axis, -1)
+        p = moveaxis(weighting.target(as_variable(labels, log_p.dtype)), axis, -1)
         terms = -_times(p, log_p).sum(-1)
     else:
         raise SameDiffError(
@@ -51,7 +52,7 @@ def softmax_cross_entropy(
         )
     if _smooths(label_smoothing):
         terms = (1 - label_smoothing) * terms - label_smoothing * log_p.mean(-1)
-    return reduce_loss(terms, weights, reduction, dtype)
+    return weighting.reduce(terms)
 
 
 def sigmoid_cross_entropy(
@@ -62,20 +63,18 @@ def sigmoid_cross_entropy(
     label_smoothing: float = 0.0,
 ) -> SDVariable:
     """Binary cross-entropy of each logit against a label between 0 and 1."""
-    z, p, dtype = paired(logits, labels)
+    z, p, weighting = paired(logits, labels, weights, reduction)
     if _smooths(label_smoothing):
         p = (1 - label_smoothing) * p + label_smoothing / 2
-    return reduce_loss(
-        _times(p, softplus(-z)) + _times(1 - p, softplus(z)), weights, reduction, dtype
-    )
+    return weighting.reduce(_times(p, softplus(-z)) + _times(1 - p, softplus(z)))
 
 
 def hinge_loss(
     logits: Operand, labels: Operand, weights: Operand | None = None, reduction: str = "mean"
 ) -> SDVariable:
     """max(0, 1 - logit) for a positive label, and max(0, 1 + logit) for 0 or a negative one."""
-    z, y, dtype = paired(logits, labels)
-    return reduce_loss(relu(1 - where(y > 0, z, -z)), weights, reduction, dtype)
+    z, y, weighting = paired(logits, labels, weights, reduction)
+    return weighting.reduce(relu(1 - where(y > 0, z, -z)))
 
 
 def log_loss(
@@ -86,7 +85,7 @@ def log_loss(
     epsilon: float = 1e-7,
 ) -> SDVariable:
     """Binary cross-entropy of probabilities, with `epsilon` added inside each logarithm."""
-    q, p, dtype = paired(probabilities, labels)
+    q, p, weighting = paired(probabilities, labels, weights, reduction)
     # Written so, since a compiler may regroup 1 - q + epsilon and round epsilon away.
     terms = -p * log(q + epsilon) - (1 - p) * log(abs(1 - q) + epsilon)
-    return reduce_loss(terms, weights, reduction, dtype)
+    return weighting.reduce(terms)

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from samediff.errors import SameDiffError
 from samediff.graph import Operand, SDVariable, Shape, as_float, cast
 from samediff.graph.operands import as_integers
-from samediff.graph.types import INT64, as_int, at_least_float32, may_equal
+from samediff.graph.types import INT64, as_int, may_equal
 from samediff.ops.array import broadcast_to, sequence_mask, size, where
 from samediff.ops.checks import checked
 from samediff.ops.linear import KeepsDType
-from samediff.ops.loss.weighting import reduce_loss
+from samediff.ops.loss.weighting import Weighting
 from samediff.ops.nn import log_softmax
 
 __all__ = ["ctc_loss"]
@@ -95,6 +95,7 @@ def ctc_loss(
     is_label = sequence_mask(lengths, size(labels, 1))
     is_bad = is_label & ((labels < 0) | (labels >= classes) | (labels == blank))
     labels = checked(labels, is_bad, f"label {{}} is the blank, or not from 0 to {classes - 1}")
-    log_p = log_softmax(cast(logits, at_least_float32(logits.dtype)))
+    weighting = Weighting(logits, weights, reduction, (1, 2))
+    log_p = log_softmax(weighting.prediction)
     terms = Ctc.of(log_p, where(is_label, labels, blank), frames, lengths, blank=blank)
-    return reduce_loss(terms, weights, reduction, logits.dtype)
+    return weighting.reduce(terms)

@@ -102,8 +102,13 @@ class Prod(Reduction):
 class Extreme(Reduction):
     """A reduction that picks an element, and so needs one."""
 
+    @property
+    def needs_an_element(self) -> bool:
+        """Whether an empty axis is an error."""
+        return True
+
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
-        if 0 in (input_shapes[0][axis] for axis in self.axes):
+        if self.needs_an_element and 0 in (input_shapes[0][axis] for axis in self.axes):
             raise SameDiffError("an empty axis has no extreme")
         return super().calculate_output_shape(input_shapes)
 
@@ -118,9 +123,14 @@ class Max(Extreme):
     """The largest element."""
 
     op_name, onnx_name, tensorflow_name = "max", "ReduceMax", "Max"
+    initial: float | None = None  # what an empty axis gives
+
+    @property
+    def needs_an_element(self) -> bool:
+        return self.initial is None
 
     def lower(self, x: jax.Array) -> jax.Array:
-        return jnp.max(x, self.axes, keepdims=self.keepdims)
+        return jnp.max(x, self.axes, keepdims=self.keepdims, initial=self.initial)
 
 
 class Min(Extreme):
@@ -238,7 +248,7 @@ def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> V:
     x = as_float(x)
     axes = as_axes(axis, x.ndim)
     wide = cast(x, at_least_float32(x.dtype))
-    peak = max(wide, axes, keepdims=True).stop_gradient()
+    peak = Max.of(wide, axes=sorted(axes), keepdims=True, initial=float("-inf")).stop_gradient()
     shift = where(isfinite(peak), peak, 0)
     total = sum(exp(wide - shift), axes, keepdims=True)
     result = where(total == 0, float("-inf"), log(where(total == 0, 1, total)) + shift)

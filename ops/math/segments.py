@@ -71,7 +71,7 @@ def segment_mean(x: Operand, ids: Operand, size: Size = None) -> V:
 def confusion_matrix(
     labels: Operand, predictions: Operand, size: Size = None, weights: Operand | None = None
 ) -> V:
-    """[size, size] counts, or sums of `weights`, with a row per label and a column per prediction."""
+    """[size, size] counts, or sums of `weights`, by label (row) and prediction (column)."""
     pairs = stack([as_integers(labels, "Labels"), as_integers(predictions, "Predictions")], -1)
     count = required_size(size, "confusion_matrix")
     amounts = countable(1 if weights is None else weights)

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from samediff.graph import Operand, SDVariable, promote
+from samediff.graph.registry import call
 from samediff.ops.array import where
 from samediff.ops.elementwise import Elementwise, binary, known_as, unary
+from samediff.ops.math.comparison import isinf
 from samediff.ops.math.unary import exp
 
 __all__ = ["divide_no_nan", "erfc", "lgamma", "log2", "log10", "logaddexp"]
@@ -40,7 +42,7 @@ log10 = unary(
 
 def _share(a: V, b: V) -> V:
     """exp(a) / (exp(a) + exp(b)), which is a half for equal infinities too."""
-    return a.sd.nn.sigmoid(where((a == b) & a.sd.math.isinf(a), 0, a - b))
+    return call("sigmoid", where((a == b) & isinf(a), 0, a - b))
 
 
 logaddexp = binary(

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from samediff.graph import Gradients, SDVariable
 from samediff.ops.array import where
-from samediff.ops.elementwise import binary, known_as, unary
+from samediff.ops.elementwise import UnaryFunction, binary, known_as, unary
 from samediff.ops.math.unary import rsqrt
 
 __all__ = [
@@ -43,7 +43,7 @@ sinh = unary(
     precision="full",
     **known_as("Sinh"),
 )
-cosh = unary(
+cosh: UnaryFunction = unary(
     "cosh",
     "The hyperbolic cosine.",
     jnp.cosh,

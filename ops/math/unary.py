@@ -4,7 +4,7 @@ import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
-from samediff.ops.elementwise import known_as, unary
+from samediff.ops.elementwise import UnaryFunction, known_as, unary
 
 __all__ = [
     "abs", "ceil", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "negative",
@@ -76,7 +76,9 @@ log1p = unary(
     **known_as(None, "Log1p"),
 )
 sin = unary("sin", "The sine.", jnp.sin, lambda g, x, y: g * cos(x), **known_as("Sin"))
-cos = unary("cos", "The cosine.", jnp.cos, lambda g, x, y: -g * sin(x), **known_as("Cos"))
+cos: UnaryFunction = unary(
+    "cos", "The cosine.", jnp.cos, lambda g, x, y: -g * sin(x), **known_as("Cos")
+)
 tanh = unary(
     "tanh", "The hyperbolic tangent.", jnp.tanh, lambda g, x, y: g * (1 - y * y), **known_as("Tanh")
 )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from samediff.graph import Gradients, Operand, SDVariable, Shape, as_float, cast
 from samediff.graph.types import as_axis, at_least_float32
@@ -22,7 +23,7 @@ class _OverAxis(KeepsDType):
 
     def shifted(self, x: jax.Array) -> jax.Array:
         x = x.astype(at_least_float32(x.dtype))
-        lowest = jnp.finfo(x.dtype).min
+        lowest = np.finfo(x.dtype).min
         return x - jnp.maximum(jnp.max(x, self.axis, keepdims=True, initial=-jnp.inf), lowest)
 
     def widened(self, g: SDVariable) -> tuple[SDVariable, SDVariable]:

@@ -13,7 +13,7 @@ from samediff.ops import array
 from samediff.ops.array.sizes import Sizes, as_sizes
 from samediff.ops.checks import checked
 from samediff.ops.math import argmax, log
-from samediff.ops.random.distributions import Draw, RandomUniform
+from samediff.ops.random.distributions import Draw, RandomUniform, check_parameter
 from samediff.ops.random.keys import as_key, new_key
 
 __all__ = ["binomial", "categorical", "integers", "permutation"]
@@ -69,8 +69,7 @@ def integers(shape: Sizes, low: Operand, high: Operand, dtype: DTypeLike = "int6
 
 def binomial(shape: Sizes, n: Operand, p: Operand = 0.5, dtype: DTypeLike = "int64") -> V:
     """The number of successes in `n` trials, each of probability `p`."""
-    if isinstance(p, int | float) and not 0 <= p <= 1:
-        raise SameDiffError(f"p must be from 0 to 1, but is {p}.")
+    check_parameter("p", p, 0, 1)
     n = as_integers(n, "Numbers of trials")
     n = checked(n, n < 0, "the number of trials is {}, which is negative")
     return RandomBinomial.count(shape, n, as_float(p), dtype)

@@ -1,5 +1,6 @@
 """Draws from distributions."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import jax
@@ -68,6 +69,13 @@ class RandomTruncatedNormal(Draw):
         )
 
 
+def check_parameter(name: str, value: Operand, low: float, high: float = math.inf) -> None:
+    """Raises if a parameter that is given as a number is out of its range."""
+    if isinstance(value, int | float) and not low <= value <= high:
+        bounds = f"from {low} to {high}" if high < math.inf else "positive" if low else "at least 0"
+        raise SameDiffError(f"{name} must be {bounds}, but is {value}.")
+
+
 def uniform(
     shape: Sizes, low: Operand = 0.0, high: Operand = 1.0, dtype: DTypeLike | None = None
 ) -> SDVariable:
@@ -80,6 +88,7 @@ def normal(
     shape: Sizes, mean: Operand = 0.0, std: Operand = 1.0, dtype: DTypeLike | None = None
 ) -> SDVariable:
     """Normal with the given mean and standard deviation, and differentiable in both."""
+    check_parameter("std", std, 0)
     return RandomNormal.draw(shape, dtype) * std + mean
 
 
@@ -87,6 +96,7 @@ def truncated_normal(
     shape: Sizes, mean: Operand = 0.0, std: Operand = 1.0, dtype: DTypeLike | None = None
 ) -> SDVariable:
     """As `normal`, but never more than 2 `std` from the mean."""
+    check_parameter("std", std, 0)
     return RandomTruncatedNormal.draw(shape, dtype) * std + mean
 
 
@@ -99,10 +109,12 @@ def log_normal(
 
 def exponential(shape: Sizes, rate: Operand = 1.0, dtype: DTypeLike | None = None) -> SDVariable:
     """Exponential with mean 1 / `rate`, and differentiable in it."""
+    check_parameter("rate", rate, math.ulp(0))
     unit = RandomUniform.draw(shape, at_least_float32(float_or(dtype)))
     return cast(-log1p(-unit), float_or(dtype)) / rate
 
 
 def bernoulli(shape: Sizes, p: Operand = 0.5, dtype: DTypeLike | None = None) -> SDVariable:
     """1 with probability `p`, and otherwise 0."""
+    check_parameter("p", p, 0, 1)
     return cast(RandomUniform.draw(shape, "float32") < p, float_or(dtype))

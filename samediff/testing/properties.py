@@ -73,7 +73,7 @@ def check_op(
     @hypothesis.given(
         strategy,
         st.sampled_from(DIM_STYLES),
-        st.sampled_from([narrow, *([each] for each in narrow)]),
+        st.sampled_from([narrow, *([each] for each in narrow * 3)]),
         st.integers(0, 2**16),
     )
     def check_drawn(given: Any, dims: str, dtypes: list[DType], values: int) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from samediff.errors import SameDiffError
@@ -94,11 +93,14 @@ class Trial:
         self.shapes = arguments.declared_shapes(dims, rng)
 
     def build(self, dtypes: Sequence[DType]) -> None:
-        """Makes the graph."""
+        """Makes the graph. Of the narrow copies, the first has a gradient."""
         order = self.subject.order
         self.wide = self._copy(FLOAT64, order)
         has_floats = any(array.dtype == FLOAT64 for array in self.point.values())
-        self.narrow = [self._copy(dtype, min(order, 1)) for dtype in dtypes if has_floats]
+        self.narrow = [
+            self._copy(dtype, 0 if i else min(order, 1))
+            for i, dtype in enumerate(dtypes if has_floats else ())
+        ]
 
     def _copy(self, dtype: DType, order: int) -> Copy:
         sd, is_wide = self.sd, dtype == FLOAT64
@@ -167,7 +169,7 @@ class Trial:
         self, copy: Copy, run: Run, feeds: Arrays, rng: np.random.Generator
     ) -> None:
         """Holds a copy to float64 on the same inputs, as far as their rounding allows."""
-        epsilon = float(jnp.finfo(copy.dtype).eps)
+        epsilon = float(np.spacing(np.ones((), copy.dtype)))
         floats = [name for name, value in feeds.items() if value.dtype == FLOAT64]
         feeds = feeds | {name: _cast(feeds[name], copy.dtype).astype(FLOAT64) for name in floats}
         twins = {name: name.removeprefix(copy.prefix) for name in copy.results}

@@ -1,11 +1,36 @@
+import functools
+
 import jax
+import numpy as np
 import pytest
+
+# These tests compile thousands of programs that run for microseconds.
+QUICK_CODEGEN = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+
+
+@functools.cache
+def accepted_options():
+    def is_accepted(name):
+        try:
+            jax.jit(lambda x: x).lower(np.float32(0)).compile({name: QUICK_CODEGEN[name]})
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    on_cpu = jax.default_backend() == "cpu"
+    return {name: value for name, value in QUICK_CODEGEN.items() if on_cpu and is_accepted(name)}
 
 
 @pytest.fixture(autouse=True)
-def quick_compiles():
-    """These tests compile thousands of programs that run for microseconds."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+def quick_compiles(monkeypatch):
+    quick, compile_fully = accepted_options(), jax.stages.Lowered.compile
+
+    def compile_quickly(self, compiler_options=None, **keywords):
+        return compile_fully(self, quick | (compiler_options or {}), **keywords)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_quickly)

@@ -4,7 +4,23 @@ import numpy as np
 from hypothesis import strategies as st
 
 from samediff.testing import RandomArray
-from tests.catalogue.kit import *
+from tests.catalogue.kit import (
+    INTEGER_DTYPES,
+    anything,
+    axes_of,
+    axis_of,
+    booleans,
+    broadcasting,
+    case,
+    floats,
+    integers,
+    numbers,
+    one_of,
+    shapes,
+    sizes,
+    stretchable_to,
+    with_axis,
+)
 
 fresh_dtypes = one_of("float64", "float32", "int32", "bool")
 for name in ("zeros", "ones"):

@@ -6,7 +6,17 @@ import torch
 from hypothesis import strategies as st
 
 from samediff.testing import RandomArray
-from tests.catalogue.kit import *
+from tests.catalogue.kit import (
+    booleans,
+    case,
+    floats,
+    in_torch,
+    integers,
+    one_of,
+    public,
+    shapes,
+    sizes,
+)
 
 vectors = floats(min_rank=1, max_rank=1, least=1)
 sequences = st.tuples(sizes(1), sizes(1)).map(lambda s: (RandomArray(s[1:]), RandomArray(s)))

@@ -6,30 +6,26 @@ import scipy.stats
 from hypothesis import strategies as st
 
 from samediff.testing import RandomArray
-from tests.catalogue.kit import *
+from tests.catalogue.kit import case, floats, integers, public, with_axis
 
 COUNT = 20_000
 # By the Dvoretzky-Kiefer-Wolfowitz inequality, a true sample's distribution function strays
 # this far with a probability of 2e-7.
 SAMPLING_ERROR = 0.02
+# A share moves in steps, so it has no gradient to compare.
+AS_A_SAMPLE = {"tolerance": SAMPLING_ERROR, "order": 0, "plain_types": False, "dtypes": ["float16"]}
 LEVELS = np.linspace(-3, 5, 33)
 mean, spread, chance = RandomArray((), -1, 1), RandomArray((), 0.5, 1.5), RandomArray((), 0.1, 0.9)
 
 
 def distribution(name, frozen, *parameters):
     def below_levels(sd, *parameters):
-        sample = public(f"random.{name}")(sd, [COUNT], *parameters)
-        # A few draws, too small for the reference to tell from 0, have their gradients checked.
-        return (sample[:, None] <= LEVELS).mean(0), sd.math.arctan(sample[:3] * 1.0) / 100
+        return (public(f"random.{name}")(sd, [COUNT], *parameters)[:, None] <= LEVELS).mean(0)
 
-    case(
-        f"random.{name}",
-        lambda *parameters: (frozen(*parameters).cdf(LEVELS), np.zeros(3)),
-        st.just(parameters),
-        below_levels,
-        plain_types=False,
-        tolerance=SAMPLING_ERROR,
-    )
+    def reference(*parameters):
+        return frozen(*parameters).cdf(LEVELS)
+
+    case(f"random.{name}", reference, st.just(parameters), below_levels, **AS_A_SAMPLE)
 
 
 distribution(
@@ -54,8 +50,7 @@ case(
     scipy.special.softmax,
     floats(min_rank=1, max_rank=1, least=1),
     class_shares,
-    plain_types=False,
-    tolerance=SAMPLING_ERROR,
+    **AS_A_SAMPLE,
 )
 case(
     "random.permutation",
@@ -63,3 +58,11 @@ case(
     with_axis(floats(min_rank=1)),
     lambda sd, x, axis: sd.array.sort(sd.random.permutation(x, axis), axis),
 )
+
+
+def differentiable_draws(sd, a, b):
+    draws = (sd.random.uniform, sd.random.normal, sd.random.truncated_normal, sd.random.log_normal)
+    return [draw([3], a, b) for draw in draws], sd.random.exponential([3], b)
+
+
+case("random-gradients", None, st.just((mean, spread)), differentiable_draws, False, dtypes=[])

@@ -5,7 +5,21 @@ import scipy.special
 from hypothesis import strategies as st
 
 from samediff.testing import RandomArray
-from tests.catalogue.kit import *
+from tests.catalogue.kit import (
+    INTEGER_DTYPES,
+    anything,
+    array_of,
+    between,
+    booleans,
+    broadcasting,
+    case,
+    dtypes,
+    floats,
+    integers,
+    numbers,
+    one_of,
+    shapes,
+)
 
 DOMAINS = {
     (-3, 3): "arcsinh arctan cos cosh exp expm1 sin sinh tanh",

@@ -3,7 +3,20 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from samediff.testing import RandomArray
-from tests.catalogue.kit import *
+from tests.catalogue.kit import (
+    INTEGER_DTYPES,
+    anything,
+    booleans,
+    case,
+    floats,
+    integers,
+    numbers,
+    one_of,
+    shapes,
+    sizes,
+    stretchable_to,
+    with_axis,
+)
 
 REDUCTIONS = {
     "update": lambda old, new: new,

@@ -3,7 +3,16 @@ import scipy.linalg
 from hypothesis import strategies as st
 
 from samediff.testing import RandomArray
-from tests.catalogue.kit import *
+from tests.catalogue.kit import (
+    array_of,
+    axis_of,
+    case,
+    floats,
+    one_of,
+    shapes,
+    sizes,
+    stretchable_to,
+)
 
 batches = one_of((), (2,), (), (1, 2), (0,))
 

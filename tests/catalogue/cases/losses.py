@@ -3,10 +3,21 @@ import itertools
 import numpy as np
 import scipy.special
 import torch.nn.functional as F
-from hypothesis import strategies as st
 
 from samediff.testing import RandomArray
-from tests.catalogue.kit import *
+from tests.catalogue.kit import (
+    INTEGER_DTYPES,
+    case,
+    floats,
+    in_torch,
+    integers,
+    one_of,
+    public,
+    shapes,
+    sizes,
+    stretchable_to,
+    with_axis,
+)
 
 REDUCTIONS = ("mean", "none", "sum", "mean_by_nonzero_weight_count")
 

@@ -8,7 +8,21 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from samediff.testing import RandomArray
-from tests.catalogue.kit import *
+from tests.catalogue.kit import (
+    INTEGER_DTYPES,
+    axes_of,
+    booleans,
+    broadcasting,
+    case,
+    floats,
+    in_torch,
+    integers,
+    one_of,
+    shapes,
+    sizes,
+    stretchable_to,
+    with_axis,
+)
 
 wide = floats(-7, 7)
 for name, reference in {

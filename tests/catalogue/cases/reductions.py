@@ -6,7 +6,22 @@ import scipy.special
 from hypothesis import strategies as st
 
 from samediff.testing import RandomArray
-from tests.catalogue.kit import *
+from tests.catalogue.kit import (
+    INTEGER_DTYPES,
+    anything,
+    axes_of,
+    axis_of,
+    booleans,
+    case,
+    floats,
+    integers,
+    numbers,
+    one_of,
+    shapes,
+    sizes,
+    stretchable_to,
+    with_axis,
+)
 
 
 def reducing(arrays, axes=axes_of, **extra):
