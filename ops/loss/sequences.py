@@ -36,7 +36,9 @@ class Ctc(KeepsDType):
         # The states are the labels, with a blank before and after each.
         batch, count = len(labels), 2 * labels.shape[1] + 1
         states = jnp.full((batch, count), self.blank, labels.dtype).at[:, 1::2].set(labels)
-        emitted = jnp.maximum(jnp.take_along_axis(log_p, states[:, None], 2, mode="clip"), _NEVER)
+        emitted = jnp.take_along_axis(log_p, states[:, None], 2, mode="clip")
+        # The sums grow with each frame, and the gradient lies in their last digits.
+        emitted = jnp.maximum(emitted.astype(jnp.float64), _NEVER)
 
         def moved_on(x: jax.Array, steps: int, fill: float) -> jax.Array:
             return jnp.pad(x, ((0, 0), (steps, 0)), constant_values=fill)[:, :count]
@@ -49,13 +51,13 @@ class Ctc(KeepsDType):
             later = jax.nn.logsumexp(ways, 0) + frame[1]
             return jnp.where((frame[0] < frames)[:, None], later, reached), None
 
-        start = jnp.full((batch, count), _NEVER, log_p.dtype).at[:, 0].set(0)
+        start = jnp.full((batch, count), _NEVER, emitted.dtype).at[:, 0].set(0)
         steps = jnp.arange(log_p.shape[1]), emitted.swapaxes(0, 1)
         reached, _ = jax.lax.scan(advance, start, steps)
         short_of_end = 2 * lengths[:, None] - jnp.arange(count)
         is_end = (short_of_end == 0) | (short_of_end == 1)
         total = jax.nn.logsumexp(jnp.where(is_end, reached, _NEVER), 1)
-        return jnp.where(total < _NEVER / 2, jnp.inf, -total)
+        return jnp.where(total < _NEVER / 2, jnp.inf, -total).astype(log_p.dtype)
 
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
         return [input_shapes[0][:1]]

@@ -36,8 +36,8 @@ def check_op(
     arguments that fail it.
 
     `arguments` are one example, which is also tried cut down to smaller sizes; or hypothesis
-    strategies: one for each, or one for a tuple of them or a dict of keywords. NumPy arrays and `RandomArray`s
-    among them become placeholders, and anything else is passed as it is. Each of `examples` is
+    strategies: one for each, or one for a tuple of them or a dict of keywords. NumPy arrays and
+    `RandomArray`s become placeholders, and anything else is passed as it is. Each of `examples` is
     compiled once and run on `draws` values. Float64 values may be off by `tolerance` (1 + abs).
 
     >>> check_op(lambda sd, x: sd.math.sin(x), np.arange(3.0), reference=np.sin, examples=2)

@@ -23,7 +23,7 @@ def planted(lower=lambda self, x: x**3, **members):
     op_class = type(
         "Planted", (DynamicCustomOp,), {"op_name": "planted", "lower": lower, **members}
     )
-    return lambda sd, *inputs: op_class.of(*inputs)
+    return lambda sd, *inputs: op_class.node(*inputs).outputs
 
 
 def with_rule(rule):

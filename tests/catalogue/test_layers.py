@@ -95,7 +95,7 @@ def test_layer_agrees_with_torch(name):
         weights[variable.name.removeprefix("layer/")] = torch.tensor(variable.value)
     data = rng.standard_normal(shape)
     expected = reference(torch.tensor(data), weights)
-    assert y.shape == ("batch", *expected.shape[1:])
+    assert y.shape == (2 if "context" in keywords else "batch", *expected.shape[1:])
     assert_allclose(y.eval({x: data}), expected, atol=1e-10)
 
 

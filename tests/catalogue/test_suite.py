@@ -15,7 +15,7 @@ from samediff.testing.trial import Subject, Trial
 from tests.catalogue.kit import all_cases
 
 # A profile's examples are spread over at most this many programs, each run on several values.
-MOST_PROGRAMS = 20
+MOST_PROGRAMS = 10
 
 
 @pytest.mark.parametrize("name", all_cases())
@@ -35,7 +35,7 @@ def reached_by(case):
     @given(case.arguments)
     def build(arguments):
         subject = Subject(case.function, order=case.options.get("order", 2))
-        trial = Trial(subject, Arguments(arguments), "known", 0)
+        trial = Trial(subject, Arguments(arguments), "unknown", 0)
         trial.build([])
         sd = trial.sd
         reached.update(op.op_name for op in nested_ops(map(sd.__getitem__, trial.wide.results)))
