@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from samediff.graph.traversal import sorted_ops
 from samediff.graph.types import element_count
+from samediff.ops.cnn.convolution import Conv
 from samediff.training.objective import Differentiated
 
 IDLE = -1  # in place of row numbers, marks a step that is to do nothing
@@ -33,6 +34,8 @@ class Chunking(NamedTuple):
 
     def loop(self, advance: Callable[[Any, jax.Array], Any], state: Any, rows: jax.Array) -> Any:
         """Traces `state = advance(state, numbers)` for each batch of row numbers."""
+        if self.length == 1:
+            return advance(state, rows[0])
         if self.unroll is None:
             count = jnp.sum(rows[:, 0] != IDLE)
             return jax.lax.fori_loop(0, count, lambda i, state: advance(state, rows[i]), state)
@@ -62,7 +65,9 @@ def chunking_for(program: Differentiated, span: int) -> Chunking:
     if written > (HEAVY_STEP_ON_CPU if on_cpu() else HEAVY_STEP) or any(op.bodies for op in ops):
         return ONE_STEP
     if on_cpu():
-        return Chunking(MOST_STEPS_PER_CALL, None)
+        # XLA's convolutions for the CPU are much slower inside a loop.
+        has_convolutions = any(isinstance(op, Conv) for op in ops)
+        return ONE_STEP if has_convolutions else Chunking(MOST_STEPS_PER_CALL, None)
     nodes = len(ops) + 10 * len(program.objective.weights)
     widest = max(1, min(MOST_UNROLLED_STEPS, MOST_UNROLLED_NODES // nodes))
     costs = {

@@ -60,7 +60,7 @@ class MeshPlacement(Placement):
     """
 
     is_spread = True
-    unfit_passes = ("gpu_kernels",)  # XLA cannot split a hand-written kernel
+    unfit_passes = ("gpu_kernels", "split_column_sums")  # XLA cannot split what these make
 
     def __init__(self, devices: Sequence[Any], shard_weights: bool) -> None:
         self.mesh, self.shard_weights = Mesh(np.array(devices), (_AXIS,)), shard_weights

@@ -220,3 +220,19 @@ def test_training_needs_a_config_and_a_loss(sd):
     sd.set_training_config(TrainingConfig(optax.sgd(1.0)))
     with pytest.raises(SameDiffError, match="no loss"):
         sd.train_step()
+
+
+def test_a_convolutional_network_takes_the_steps_of_train_step(route):
+    def build():
+        sd = SameDiff()
+        x = sd.placeholder("x", (None, 1, 3, 3))
+        sd.set_loss_variables((sd.layers.conv(x, 2, 2) ** 2).mean())
+        sd.set_training_config(TrainingConfig(optax.sgd(0.1)))
+        return sd
+
+    images, fitted, stepped = np.random.default_rng(0).normal(size=(6, 1, 3, 3)), build(), build()
+    history = fitted.fit({"x": images}, batch_size=2, shuffle=False)
+    losses = [stepped.train_step({"x": batch}) for batch in np.split(images, 3)]
+    assert history.loss == pytest.approx([np.mean(losses)], rel=1e-5)
+    for name, value in weights(stepped).items():
+        np.testing.assert_allclose(fitted[name].value, value, atol=1e-6)
