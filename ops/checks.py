@@ -66,6 +66,8 @@ def index_faults(variable: SDVariable, indices: jax.Array, size: int, wrap: bool
 def index_fault(indices: Any, size: int, wrap: bool) -> Fault:
     """With `wrap`, a negative index counts from the end."""
     lowest = -size if wrap else 0
-    wide = indices.astype("int64" if indices.dtype.itemsize == 8 else "int32")
+    wide = indices.astype("int32" if np.can_cast(indices.dtype, "int32") else "int64")
+    # The largest uint64 values turn negative, and must not pass as counted from the end.
+    least = 0 if indices.dtype.kind == "u" else lowest
     message = f"got index {{}}, which is out of range: it must be from {lowest} to {size - 1}."
-    return Fault(message, (wide < lowest) | (wide >= size), wide)
+    return Fault(message, (wide < least) | (wide >= size), wide)

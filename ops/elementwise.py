@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Protocol
 import jax
 import numpy as np
 
+from samediff.errors import SameDiffError
 from samediff.graph import DType, DynamicCustomOp, Gradients, Operand, SDVariable, Shape
 from samediff.graph.known import run_now
 from samediff.graph.types import BOOL, HostArray, broadcast
@@ -18,8 +19,11 @@ class Elementwise(DynamicCustomOp):
     promotion: ClassVar[Literal["same", "float"] | None] = "same"
     precision: ClassVar[Literal["low", "follow", "full", "declared"]] = "follow"
     is_predicate: ClassVar[bool] = False
+    takes_booleans: ClassVar[bool] = True
 
     def calculate_output_data_types(self, input_types: Sequence[DType]) -> list[DType]:
+        if input_types[-1] == BOOL and not self.takes_booleans:
+            raise SameDiffError("it takes numbers, not booleans. Cast with astype, or use ~ and ^")
         return [BOOL if self.is_predicate else input_types[-1]]
 
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:

@@ -5,7 +5,7 @@ import operator
 
 from samediff.errors import choice
 from samediff.graph import DTypeLike, Operand, SDVariable, as_variable, cast, promote
-from samediff.graph.types import BOOL, at_least_float32
+from samediff.graph.types import BOOL, INTEGERS, as_dtype, at_least_float32
 from samediff.ops.array.conversion import astype
 from samediff.ops.array.creation import arange, zeros_like
 from samediff.ops.array.selection import where
@@ -29,10 +29,13 @@ def linspace(
         start, stop = (astype(bound, "float64") for bound in (start, stop))
     (start, stop), count = promote(start, stop, to_float=True), as_size(num)
     declared_shape(count)
-    wide, gaps = at_least_float32(start.dtype), count - 1 if endpoint else count
-    share = cast(arange(count), wide) / cast(where(gaps > 0, gaps, 1), wide)
-    share = expand_dims(share, range(1, 1 + max(start.ndim, stop.ndim)))
-    return astype((1 - share) * start + share * stop, start.dtype if dtype is None else dtype)
+    dtype, wide = start.dtype if dtype is None else dtype, at_least_float32(start.dtype)
+    start, stop = cast(start, wide), cast(stop, wide)
+    steps = expand_dims(arange(count), range(1, 1 + max(start.ndim, stop.ndim)))
+    gaps = count - 1 if endpoint else count
+    gaps = where(gaps > 0, gaps, 1)
+    points = where(steps == gaps, stop, start + steps * (stop - start) / gaps)
+    return astype(points // 1 if as_dtype(dtype) in INTEGERS else points, dtype)
 
 
 def broadcast_arrays(*arrays: Operand) -> list[V]:

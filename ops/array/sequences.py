@@ -29,7 +29,7 @@ def repeat(x: Operand, repeats: Operand, axis: int | None = None, size: Size = N
     x = as_variable(x) if axis is not None else flatten(x)
     axis, counts = as_axis(axis or 0, x.ndim), cast(as_integers(repeats, "Repeats"), INT64)
     counts = checked(counts, counts < 0, "a count of repeats is {}, which is negative")
-    length = dims_of(x)[axis]
+    length, counts = dims_of(x)[axis], counts[0] if counts.shape == (1,) else counts
     if not counts.shape and size is None:
         before, after = dims_of(x)[:axis], dims_of(x)[axis + 1 :]
         spread = broadcast_to(expand_dims(x, axis + 1), [*before, length, counts, *after])

@@ -49,6 +49,7 @@ subtract = binary(
     jnp.subtract,
     lambda g, a, b, y: [g, -g],
     simplify=_dropping(0, 1),
+    takes_booleans=False,
     **known_as("Sub"),
 )
 multiply = binary(
@@ -69,13 +70,19 @@ divide = binary(
     **known_as("Div", "RealDiv"),
 )
 floor_divide = binary(
-    "floor_divide", "a / b, rounded down.", jnp.floor_divide, None, **known_as(None, "FloorDiv")
+    "floor_divide",
+    "a / b, rounded down.",
+    jnp.floor_divide,
+    None,
+    takes_booleans=False,
+    **known_as(None, "FloorDiv"),
 )
 mod = binary(
     "mod",
     "The remainder of a / b, with the sign of b.",
     jnp.mod,
     lambda g, a, b, y: [g, -g * (a // b)],
+    takes_booleans=False,
     **known_as(None, "FloorMod"),
 )
 fmod = binary(
@@ -83,6 +90,7 @@ fmod = binary(
     "The remainder of a / b, with the sign of a.",
     jnp.fmod,
     lambda g, a, b, y: [g, -g * trunc(a / b)],
+    takes_booleans=False,
     **known_as(None, "TruncateMod"),
 )
 
@@ -136,6 +144,7 @@ class Power(Elementwise):
     """The first input to the power of the second."""
 
     op_name, onnx_name, tensorflow_name = "power", "Pow", "Pow"
+    takes_booleans = False
     precision = "full"
 
     def lower(self, a: jax.Array, b: jax.Array) -> jax.Array:

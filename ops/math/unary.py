@@ -12,7 +12,13 @@ __all__ = [
 ]  # fmt: skip
 
 negative = unary(
-    "negative", "-x.", jnp.negative, lambda g, x, y: -g, promotion="same", **known_as("Neg")
+    "negative",
+    "-x.",
+    jnp.negative,
+    lambda g, x, y: -g,
+    promotion="same",
+    takes_booleans=False,
+    **known_as("Neg"),
 )
 abs = unary(
     "abs",
@@ -90,7 +96,15 @@ erf = unary(
     **known_as("Erf"),
 )
 
-sign = unary("sign", "-1, 0 or 1.", jnp.sign, None, promotion="same", **known_as("Sign"))
+sign = unary(
+    "sign",
+    "-1, 0 or 1.",
+    jnp.sign,
+    None,
+    promotion="same",
+    takes_booleans=False,
+    **known_as("Sign"),
+)
 floor = unary("floor", "Rounds down.", jnp.floor, None, promotion="same", **known_as("Floor"))
 ceil = unary("ceil", "Rounds up.", jnp.ceil, None, promotion="same", **known_as("Ceil"))
 trunc = unary("trunc", "Rounds towards 0.", jnp.trunc, None, promotion="same")
@@ -100,5 +114,6 @@ round = unary(
     jnp.round,
     None,
     promotion="same",
+    takes_booleans=False,
     **known_as("Round"),
 )

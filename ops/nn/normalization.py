@@ -55,7 +55,11 @@ class Normalize(DynamicCustomOp):
         wide = x.astype(at_least_float32(x.dtype))
         mean = wide.mean(self.axes, keepdims=True)
         mean = mean if self.center else jnp.zeros_like(mean)
-        variance = jnp.square(wide - mean).mean(self.axes, keepdims=True)
+        if x.dtype != wide.dtype and self.axes != (x.ndim - 1,):
+            # One pass over the data, which float32 has the bits to spare for. Rows fit in cache.
+            variance = jnp.maximum(jnp.square(wide).mean(self.axes, keepdims=True) - mean**2, 0)
+        else:
+            variance = jnp.square(wide - mean).mean(self.axes, keepdims=True)
         return (
             ((wide - mean) * jax.lax.rsqrt(variance + self.epsilon)).astype(x.dtype),
             mean,

@@ -297,3 +297,18 @@ def test_logaddexp_of_infinities():
     )
     assert_allclose(value, [-INF, 0, np.logaddexp(0, 1)], rtol=1e-6)
     assert_allclose(gradient, [0.5, 0, scipy.special.expit(-1)], rtol=1e-6)
+
+
+def test_numpys_corner_cases(sd):
+    assert_array_equal(sd.array.linspace(1, 50, 50, dtype=int).eval(), np.arange(1, 51))
+    assert_array_equal(
+        sd.array.linspace(-3, 3, 5, dtype=int).eval(), np.linspace(-3, 3, 5, dtype=int)
+    )
+    assert_array_equal(sd.array.repeat([1, 2], [2]).eval(), np.repeat([1, 2], [2]))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_batch_statistics_far_from_zero(dtype):
+    x = (32 + np.random.default_rng(0).standard_normal((4096, 2))).astype(dtype).astype(float)
+    value, _ = with_gradient(lambda sd, x: sd.nn.layer_norm(x, axis=0), x, dtype)
+    assert_allclose(value, (x - x.mean(0)) / x.std(0), rtol=1e-2, atol=1e-3)
