@@ -105,6 +105,12 @@ class Cond(BodyOp):
         effects.cells, results = jax.lax.cond(predicate, *map(branch, self.branches), effects.cells)
         return list(results)
 
+    def shortcut(self, args: Variables) -> Variables | None:
+        """A branch that new sizes rule out is not typed for them, as it may not fit them."""
+        predicate = None if args[0] is self.args[0] else known_value(args[0])
+        taken = None if predicate is None else self.branches[not predicate]
+        return None if taken is None or any(map(_is_absent, taken.outputs)) else taken(*args[1:])
+
     def simplify(self) -> Variables | None:
         predicate = known_value(self.args[0])
         if predicate is None:

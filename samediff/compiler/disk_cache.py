@@ -16,8 +16,7 @@ from pathlib import Path
 import jax
 from jax.experimental import serialize_executable
 
-from samediff.compiler.options import CompilerOptions
-from samediff.compiler.xla import xla_options
+from samediff.compiler.xla import Lowered
 from samediff.errors import first_line
 
 logger = logging.getLogger("samediff")
@@ -26,15 +25,15 @@ _MOST_BYTES = 4 << 30
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def key_of(lowered: jax.stages.Lowered, options: CompilerOptions, names: Sequence[str]) -> str:
+def key_of(lowered: Lowered, names: Sequence[str]) -> str:
     """A digest of all that decides the compiled code, and of the `names` in its metadata."""
     device = jax.local_devices()[0]
     setup = (
         jax.__version__, device.device_kind, device.client.platform_version, platform.node(),
-        os.environ.get("XLA_FLAGS"), xla_options(options), names,
+        os.environ.get("XLA_FLAGS"), lowered.xla_options, names,
     )  # fmt: skip
     digest = hashlib.sha256(repr(setup).encode())
-    digest.update(lowered.as_text().encode())
+    digest.update(lowered.program.as_text().encode())
     return digest.hexdigest()
 
 

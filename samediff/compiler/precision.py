@@ -14,7 +14,7 @@ import numpy as np
 from samediff.graph import DType, DynamicCustomOp, Literal, SDVariable, VariableType, cast
 from samediff.graph.context import MERGED, deriving
 from samediff.graph.rewrite import Variables, map_bodies, translate, with_args
-from samediff.graph.traversal import leaves
+from samediff.graph.traversal import dependents, leaves, sorted_ops
 from samediff.graph.types import FLOAT32
 from samediff.ops.array.conversion import Cast
 from samediff.ops.nn.attention import Attention
@@ -27,16 +27,20 @@ def to_precision(
 ) -> Variables:
     """`outputs`, in their own dtypes, computed in `low`. `pinned` fixes nodes' dtypes by name."""
     pinned = pinned or {}
-    wide = {
-        leaf
-        for leaf in leaves(outputs)
-        if leaf.kind is VariableType.CONSTANT and not _fits(leaf._stored(), low)
-    }
+    found = leaves(outputs)
+    ops = sorted_ops(outputs)
+    constants = {x: x._stored() for x in found if x.kind is VariableType.CONSTANT}
+    constants |= {op.outputs[0]: op.value for op in ops if isinstance(op, Literal)}
+    scales = {x: _scale(value) for x, value in constants.items() if x.dtype == FLOAT32}
+    limits = jnp.finfo(low)
+    huge = [x for x, scale in scales.items() if scale > float(limits.max) / 2]
+    wide = {*huge, *(x for x, scale in scales.items() if 0 < scale < float(limits.tiny))}
+    # Arithmetic on weights alone gives another weight, as in a folded batch norm with its epsilon.
+    may_be_wide = dependents(
+        ops, [*huge, *(x for x in found if x.kind is VariableType.PLACEHOLDER)]
+    )
 
     def convert(old: DynamicCustomOp, args: Variables) -> Variables:
-        if isinstance(old, Literal):
-            wide.update(() if _fits(old.value, low) else old.outputs)
-            return old.outputs
         convertible = [new for new, was in zip(args, old.args, strict=True) if was.dtype == FLOAT32]
         given = args
         has_wide = not wide.isdisjoint(args)
@@ -63,7 +67,8 @@ def to_precision(
             args = [*args[:3], *given[3:]]  # a mask that 16 bits cannot hold
         op = map_bodies(with_args(old, args), lambda inner: to_precision(inner, low, pinned))
         is_bounded = old.precision == "low" or isinstance(old, Normalize | Softmax | Cast)
-        if old.precision == "full" or pin == FLOAT32 or (has_wide and not is_bounded):
+        grows = old.precision == "full" or (has_wide and not is_bounded)
+        if pin == FLOAT32 or (grows and old.outputs[0] in may_be_wide):
             wide.update(output for output in op.outputs if output.dtype == FLOAT32)
         return op.outputs
 
@@ -81,10 +86,6 @@ def _as_declared(new: SDVariable, old: SDVariable) -> SDVariable:
         return cast(new, old.dtype)
 
 
-def _fits(values: object, dtype: DType) -> bool:
-    """Whether a constant's scale is within the range of `dtype`."""
+def _scale(values: object) -> float:
     array = np.asarray(values)
-    if array.dtype != FLOAT32:
-        return True
-    largest, limits = np.abs(array[np.isfinite(array)]).max(initial=0), jnp.finfo(dtype)
-    return bool(largest == 0 or float(limits.tiny) <= largest <= float(limits.max) / 2)
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr, subjaxprs
 
 from samediff.compiler.device import on_gpu
 from samediff.compiler.options import CompilerOptions
@@ -15,33 +16,57 @@ from samediff.errors import SameDiffError, first_line
 
 logger = logging.getLogger("samediff")
 
-# By default each cuDNN convolution is launched on its own; these put a whole program into one
-# CUDA graph. Loops stay out, since they ran slower inside.
 _CUDA_OPTIONS: dict[str, Any] = {
+    # By default each cuDNN convolution is launched on its own; these put a whole program into one
+    # CUDA graph. Loops stay out, since they ran slower inside.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
     "xla_gpu_graph_min_graph_size": 1,
+    # Kernels that do not depend on each other may overlap, which hides the small ones.
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+    # XLA would join weights anew in each run; the merge_products pass does it where it pays.
+    "xla_gpu_dot_merger_threshold_mb": 0,
 }
+# cuBLAS adds the bias for free and needs no long tuning, but in a loop it is slow to launch.
+_CUDA_OPTIONS_WITHOUT_LOOPS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+
+
+class Lowered(NamedTuple):
+    """What XLA is given: a program, and the options for it."""
+
+    program: jax.stages.Lowered
+    xla_options: dict[str, Any]
+
+    def without_cuda_graphs(self) -> "Lowered":
+        """The same program, with each kernel launched by itself."""
+        name = "xla_gpu_enable_command_buffer"
+        return self._replace(
+            xla_options={k: "" if k == name else v for k, v in self.xla_options.items()}
+        )
+
+    def compile(self) -> jax.stages.Compiled:
+        """The executable. Call it under `jax.enable_x64` if any argument is 64-bit."""
+        try:
+            with jax.enable_x64(True):
+                return self.program.compile(compiler_options=self.xla_options or None)
+        except jax.errors.JaxRuntimeError as error:
+            raise device_error("compile the graph", error) from error
 
 
 @functools.cache
-def accepted_options() -> dict[str, Any]:
-    """The tuning that this XLA accepts. Option names change between releases, so each is tried."""
-    accepted = {}
-    for name, value in _CUDA_OPTIONS.items() if on_gpu() else ():
-        try:
-            jax.jit(lambda x: x).lower(np.float32(0)).compile(compiler_options={name: value})
-            accepted[name] = value
-        except Exception as error:
-            logger.warning(
-                "XLA refused %s, so programs run without it: %s", name, first_line(error)
-            )
-    logger.info("XLA options: %s", accepted or "none")
-    return accepted
+def _is_accepted(name: str, value: Any) -> bool:
+    """Option names change between XLA's releases, so each is tried."""
+    try:
+        jax.jit(lambda x: x).lower(np.float32(0)).compile(compiler_options={name: value})
+    except Exception as error:
+        logger.warning("XLA refused %s, so programs run without it: %s", name, first_line(error))
+        return False
+    logger.info("XLA accepts %s=%s", name, value)
+    return True
 
 
-def xla_options(options: CompilerOptions) -> dict[str, Any]:
-    """The XLA options that executables get."""
-    return dict(accepted_options()) if options.tune_xla else {}
+def _has_loop(jaxpr: Jaxpr) -> bool:
+    is_loop = (equation.primitive.name in ("scan", "while") for equation in jaxpr.eqns)
+    return any(is_loop) or any(map(_has_loop, subjaxprs(jaxpr)))
 
 
 @contextlib.contextmanager
@@ -59,17 +84,17 @@ def lower_function(
     arguments: Sequence[Any],
     options: CompilerOptions,
     **jit_options: Any,
-) -> jax.stages.Lowered:
-    """What XLA is given for arguments like these."""
+) -> Lowered:
+    """The program for arguments like these."""
     with tracing(options):
-        lowered: jax.stages.Lowered = jax.jit(function, **jit_options).lower(*arguments)
-    return lowered
-
-
-def compile_lowered(lowered: jax.stages.Lowered, options: CompilerOptions) -> jax.stages.Compiled:
-    """The executable. Call it under `jax.enable_x64` if any argument is 64-bit."""
-    with tracing(options), device_errors("compile the graph"):
-        return lowered.compile(compiler_options=xla_options(options) or None)
+        traced = jax.jit(function, **jit_options).trace(*arguments)
+        program = traced.lower()
+    wanted = {}
+    if options.tune_xla and on_gpu():
+        wanted = _CUDA_OPTIONS | (
+            {} if _has_loop(traced.jaxpr.jaxpr) else _CUDA_OPTIONS_WITHOUT_LOOPS
+        )
+    return Lowered(program, {k: v for k, v in wanted.items() if _is_accepted(k, v)})
 
 
 def compile_function(
@@ -79,16 +104,7 @@ def compile_function(
     **jit_options: Any,
 ) -> jax.stages.Compiled:
     """Lowers and compiles."""
-    return compile_lowered(lower_function(function, arguments, options, **jit_options), options)
-
-
-@contextlib.contextmanager
-def device_errors(action: str) -> Iterator[None]:
-    """Turns XLA's errors into the library's."""
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        raise device_error(action, error) from error
+    return lower_function(function, arguments, options, **jit_options).compile()
 
 
 def device_error(action: str, error: Exception) -> SameDiffError:

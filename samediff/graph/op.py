@@ -150,6 +150,10 @@ class DynamicCustomOp:
         """Simpler variables with the same values and gradients, if there are any."""
         return None
 
+    def shortcut(self, args: Sequence[SDVariable]) -> Sequence[SDVariable] | None:
+        """Its outputs on other inputs, if those make a node like this one needless."""
+        return None
+
     def fold(self, *values: Any, **unused: Any) -> HostArray | None:
         """The output in NumPy, from arrays that may hold dims' names and None for unknowns."""
         return None

@@ -56,31 +56,40 @@ def translate(
     return new
 
 
+def transform(
+    outputs: Variables, translation: Translation, replace: Mapped | None = None
+) -> Variables:
+    """The stand-ins that `translate` finds for `outputs`."""
+    new = translate(outputs, translation, replace)
+    return [new[output] for output in outputs]
+
+
 def rewrite(
     outputs: Variables, rule: Rule | None = None, replace: Mapped | None = None
 ) -> Variables:
     """`outputs` after substituting `replace` and offering each node to `rule`."""
 
     def apply(op: DynamicCustomOp, args: Variables) -> Variables:
+        if rule is None:
+            return op.shortcut(args) or with_args(op, args).outputs
         op = with_args(op, args)
-        return (rule and rule(op)) or op.outputs
+        return rule(op) or op.outputs
 
-    new = translate(outputs, apply, replace)
-    return [new[output] for output in outputs]
+    return transform(outputs, apply, replace)
 
 
-def map_bodies(op: DynamicCustomOp, transform: Pass) -> DynamicCustomOp:
-    """`op` with `transform` applied to each subgraph that it runs."""
-    bodies = {name: body.with_outputs(transform(body.outputs)) for name, body in op.bodies.items()}
+def map_bodies(op: DynamicCustomOp, change: Pass) -> DynamicCustomOp:
+    """`op` with `change` applied to each subgraph that it runs."""
+    bodies = {name: body.with_outputs(change(body.outputs)) for name, body in op.bodies.items()}
     unchanged = all(body is op.bodies[name] for name, body in bodies.items())
     return op if unchanged else op.rebuilt(**bodies)
 
 
-def everywhere(transform: Pass) -> Pass:
-    """A pass that applies `transform` to each body, innermost first, and then to the whole."""
+def everywhere(change: Pass) -> Pass:
+    """A pass that applies `change` to each body, innermost first, and then to the whole."""
 
     def apply(outputs: Variables) -> Variables:
-        return transform(rewrite(outputs, lambda op: map_bodies(op, apply).outputs))
+        return change(rewrite(outputs, lambda op: map_bodies(op, apply).outputs))
 
     return apply
 

@@ -17,7 +17,6 @@ from samediff.graph.variable import Feeds
 from samediff.inference.buffers import input_view, output_view, private_copy
 from samediff.inference.errors import EngineError, ErrorCode, ErrorRecorder, recorded
 from samediff.inference.plan import Binding, with_minus_one
-from samediff.inference.profiler import layer_times
 from samediff.inference.profiles import Setting
 from samediff.inference.request import Request
 
@@ -312,11 +311,18 @@ class ExecutionContext:
         elif self.profiler is None:
             results = executable(arrays, weights)
         else:
-            results, times = layer_times(lambda: executable(arrays, weights), executable.layers)
+            results, times = executable.run_profiled(arrays, weights)
             self._last_times = times
             if self.enqueue_emits_profile:
                 self._report(times)
-        return Request(self._plan.settings.outputs, results, messages, cut, self.error_recorder)
+        return Request(
+            self._plan.settings.outputs,
+            results,
+            messages,
+            executable.to_host,
+            cut,
+            self.error_recorder,
+        )
 
     def _report(self, times: Sequence[tuple[str, float]]) -> None:
         for name, ms in times:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from samediff.compiler.cache import BoundedCache
-from samediff.compiler.xla import xla_options
 from samediff.errors import SameDiffError, first_line, suggest
 from samediff.graph import SDVariable
 from samediff.graph.data import host_copy
@@ -158,9 +157,7 @@ class Engine:
         usual = self._at_bound("opt")
         setting = usual[0] if usual and shapes is None else self._plan.inputs.setting(shapes or {})
         executable, _ = self._executable(self._key(setting), setting, strict=False)
-        return Inspection(
-            executable.layers, xla_options(self._plan.options), executable.scratch_bytes
-        )
+        return Inspection(executable.layers, executable.xla_options, executable.scratch_bytes)
 
     def compare(
         self, feeds: Feeds, per_layer: bool = False, profile: int = 0

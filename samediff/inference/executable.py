@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,13 +15,15 @@ from samediff.compiler.passes import AFTER_PRECISION, BEFORE_PRECISION, optimise
 from samediff.compiler.passes.constants import fixed_frontier
 from samediff.compiler.precision import to_precision
 from samediff.compiler.specialise import Program, simplify
-from samediff.compiler.xla import compile_lowered, lower_function, tracing
+from samediff.compiler.xla import Lowered, lower_function, tracing
 from samediff.graph import DynamicCustomOp, Literal, SDVariable, VariableType
 from samediff.graph.traversal import sorted_variables
 from samediff.graph.types import FLOAT32, describe_type, element_count
 from samediff.inference.inspector import Layer, fused_layers
 from samediff.inference.plan import Plan
+from samediff.inference.profiler import layer_times
 from samediff.inference.profiles import Setting
+from samediff.inference.transfer import host_copier
 from samediff.inference.weights import Weights
 
 logger = logging.getLogger("samediff")
@@ -76,20 +78,19 @@ class Executable:
         self._is_wide = any(v.dtype.itemsize == 8 for v in self._inputs)
         self._bound = weights, weights.folded_on_device(self._passed)
         self.messages: list[str] = []
+        self._traceable: tuple[jax.stages.Compiled, list[Layer]] | None = None
         lowered = self._lower(weights)
         cached = disk_cache.load(self._cache_key(lowered)) if reuse_code else None
-        self.compiled = cached or compile_lowered(lowered, plan.options)
+        self.compiled = cached or lowered.compile()
+        self.xla_options = lowered.xla_options
+        self.to_host = host_copier(self.compiled, plan.options)
         self.was_compiled = cached is None
         if reuse_code and self.was_compiled:
             disk_cache.store(self._cache_key(lowered), self.compiled)
 
     def __call__(self, arrays: Sequence[Any], weights: Weights) -> Results:
         """Starts a run on one array per input of the engine."""
-        arguments = self._arguments(arrays, weights)
-        if not self._is_wide:
-            return self.compiled(*arguments)  # type: ignore[no-any-return]
-        with jax.enable_x64(True):
-            return self.compiled(*arguments)  # type: ignore[no-any-return]
+        return self._launch(self.compiled, self._arguments(arrays, weights))
 
     def run_layer_by_layer(
         self, arrays: Sequence[Any], weights: Weights
@@ -107,6 +108,25 @@ class Executable:
             return self._run(
                 lowering, weights, *self._arguments(arrays, weights)
             ), lowering.messages
+
+    def run_profiled(
+        self, arrays: Sequence[Any], weights: Weights
+    ) -> tuple[Results, list[tuple[str, float]]]:
+        """Runs under a trace. Also gives each layer's milliseconds."""
+        if self._traceable is None:
+            # A trace of a CUDA graph does not say which layer a kernel belongs to.
+            compiled = (
+                self._lower(weights).without_cuda_graphs().compile()
+                if self.xla_options
+                else self.compiled
+            )
+            # The first run loads the kernels.
+            jax.block_until_ready(self._launch(compiled, self._arguments(arrays, weights)))
+            self._traceable = compiled, fused_layers(compiled.as_text() or "")
+        compiled, layers = self._traceable
+        with jax.enable_x64(True):
+            arguments = jax.block_until_ready(jax.device_put(self._arguments(arrays, weights)))
+        return layer_times(lambda: self._launch(compiled, arguments), layers)
 
     def persist(self, weights: Weights) -> None:
         """Keeps the compiled code on disk, for the next time that the engine is loaded."""
@@ -130,6 +150,12 @@ class Executable:
         """The fused layers."""
         return fused_layers(self.compiled.as_text() or "")
 
+    def _launch(self, compiled: Callable[..., Results], arguments: Sequence[Any]) -> Results:
+        if not self._is_wide:
+            return compiled(*arguments)
+        with jax.enable_x64(True):
+            return compiled(*arguments)
+
     def _arguments(self, arrays: Sequence[Any], weights: Weights) -> list[Any]:
         arguments = [arrays[i] for i in self._positions] + self.bind(weights)
         if self._entropy:
@@ -144,7 +170,7 @@ class Executable:
         results = lowering({v: jax.numpy.asarray(value) for v, value in values.items()})
         return results.outputs, results.fault
 
-    def _lower(self, weights: Weights) -> jax.stages.Lowered:
+    def _lower(self, weights: Weights) -> Lowered:
         lowering = Lowering(self.outputs, self.plan.settings.checks)
         types = [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in self._inputs]
 
@@ -155,9 +181,9 @@ class Executable:
         self.messages = lowering.messages
         return lowered
 
-    def _cache_key(self, lowered: jax.stages.Lowered) -> str:
+    def _cache_key(self, lowered: Lowered) -> str:
         names = [variable.name for variable in sorted_variables(self.outputs)]
-        return disk_cache.key_of(lowered, self.plan.options, names)
+        return disk_cache.key_of(lowered, names)
 
 
 def _bytes(variable: SDVariable) -> int:

@@ -82,7 +82,10 @@ def _is_size(few: SDVariable, more: SDVariable) -> bool:
 
 
 def _follow(few: Variables, more: Variables, rows: dict[SDVariable, _Rows]) -> None:
-    for op, larger in zip(sorted_ops(few), sorted_ops(more), strict=True):
+    ops, larger_ops = sorted_ops(few), sorted_ops(more)
+    if list(map(type, ops)) != list(map(type, larger_ops)):
+        _refuse("the batch size decides which branch of the graph runs")
+    for op, larger in zip(ops, larger_ops, strict=True):
         grown = [
             [a for a in range(y.ndim) if y.shape[a] != z.shape[a]]
             for y, z in zip(op.outputs, larger.outputs, strict=True)

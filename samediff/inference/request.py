@@ -14,18 +14,28 @@ from samediff.inference.errors import EngineError, ErrorCode, ErrorRecorder, rec
 class Request:
     """The handle that `enqueue` gives. Errors of the run itself surface in `result`."""
 
-    __slots__ = ("_buffers", "_cut", "_fault", "_messages", "_names", "_outputs", "error_recorder")
+    __slots__ = (
+        "_buffers",
+        "_cut",
+        "_fault",
+        "_messages",
+        "_names",
+        "_outputs",
+        "_to_host",
+        "error_recorder",
+    )
 
     def __init__(
         self,
         names: Sequence[str],
         results: tuple[list[jax.Array], jax.Array | None],
         messages: Sequence[str],
+        to_host: Callable[..., Any] | None,
         cut: Callable[[Sequence[Any]], list[Any]] | None,
         error_recorder: ErrorRecorder | None,
     ) -> None:
         self._names, (self._outputs, self._fault), self._messages = names, results, messages
-        self._cut, self.error_recorder = cut, error_recorder
+        self._to_host, self._cut, self.error_recorder = to_host, cut, error_recorder
         self._buffers: Sequence[Any] = ()
 
     def done(self) -> bool:
@@ -41,14 +51,15 @@ class Request:
         return self._finish(on_device)
 
     def _finish(self, on_device: bool) -> dict[str, Any]:
+        outputs: list[Any] = self._outputs
+        fault = self._fault
+        if self._to_host and not on_device:
+            outputs, fault = self._to_host(outputs, fault)
         try:
-            raise_fault(self._fault, self._messages)
+            raise_fault(fault, self._messages)
         except SameDiffError as error:
             raise EngineError(str(error), ErrorCode.FAILED_EXECUTION) from None
-        if on_device:
-            outputs = [array.block_until_ready() for array in self._outputs]
-        else:
-            outputs = [np.array(array) for array in self._outputs]  # type: ignore[misc]
+        outputs = [y.block_until_ready() if on_device else np.array(y) for y in outputs]
         if self._cut:
             outputs = self._cut(outputs)
         for buffer, output in zip(self._buffers, outputs, strict=False):

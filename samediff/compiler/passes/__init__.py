@@ -11,7 +11,10 @@ from samediff.compiler.passes.kernels import gpu_kernels
 from samediff.compiler.passes.layout import channels_last
 from samediff.compiler.passes.loops import defer_sums, hoist_from_loops, sink_from_loops
 from samediff.compiler.passes.norms import fuse_norms
+from samediff.compiler.passes.pooling import gather_pool_gradients, pool_early
 from samediff.compiler.passes.products import merge_products
+from samediff.compiler.passes.strides import fold_strides
+from samediff.compiler.passes.sums import split_column_sums
 from samediff.compiler.passes.unrolling import unroll_loops
 from samediff.compiler.specialise import simplify
 from samediff.errors import SameDiffError
@@ -39,6 +42,10 @@ _SCHEDULE: dict[str, Pass] = {
     "hoist_from_loops": everywhere(hoist_from_loops),
     "prune_loops": prune,
     "unroll_loops": everywhere(unroll_loops),
+    "pool_early": everywhere(pool_early),
+    "gather_pool_gradients": everywhere(gather_pool_gradients),
+    "fold_strides": everywhere(fold_strides),
+    "split_column_sums": split_column_sums,
     "gpu_kernels": everywhere(gpu_kernels),
     "fold_constants": fold_constants,
 }
@@ -47,7 +54,7 @@ PASSES = _CLEANUP | _FUSIONS | _LAYOUT | _SCHEDULE
 # These need no shapes and suit any device, so an engine's file holds their result.
 PORTABLE = (*_CLEANUP, *_FUSIONS)
 # These keep gradients too. Training runs them first, so that the backward pass gains as well.
-BEFORE_GRADIENTS = ("merge_duplicates", *_FUSIONS, *_LAYOUT)
+BEFORE_GRADIENTS = ("merge_duplicates", *_FUSIONS, *_LAYOUT, "fold_strides")
 # A change of precision comes between the two halves: its casts would hide patterns from the
 # first, and the second chooses by dtype.
 BEFORE_PRECISION = (*PORTABLE, *_LAYOUT)
@@ -55,7 +62,9 @@ AFTER_PRECISION = ("merge_duplicates", *_SCHEDULE)
 
 
 def optimise(
-    outputs: Variables, disabled: Collection[str] = (), passes: Iterable[str] = PASSES
+    outputs: Variables,
+    disabled: Collection[str] = (),
+    passes: Iterable[str] = BEFORE_PRECISION + AFTER_PRECISION,
 ) -> Variables:
     """`outputs` after each pass in turn."""
     for name in passes:

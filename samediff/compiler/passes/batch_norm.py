@@ -2,7 +2,7 @@
 
 from samediff.compiler.passes.patterns import fusing
 from samediff.graph import DynamicCustomOp, SDVariable, cast
-from samediff.graph.rewrite import Variables, translate, with_args
+from samediff.graph.rewrite import Variables, transform, with_args
 from samediff.graph.traversal import consumers
 from samediff.graph.types import at_least_float32, pad_rank
 from samediff.ops.array import expand_dims, flatten
@@ -25,8 +25,7 @@ def fold_batch_norm(outputs: Variables) -> Variables:
                 return _folded(op) or op.outputs
         return op.outputs
 
-    new = translate(outputs, fold)
-    return [new[output] for output in outputs]
+    return transform(outputs, fold)
 
 
 def _split_bias(x: SDVariable, axis: int) -> tuple[SDVariable, SDVariable | None]:

@@ -7,7 +7,7 @@ from samediff.graph.rewrite import (
     map_bodies,
     rewrite_everywhere,
     same_variables,
-    translate,
+    transform,
     with_args,
 )
 from samediff.graph.traversal import sorted_variables
@@ -38,5 +38,4 @@ def _prune_once(outputs: Variables) -> Variables:
             return op.outputs
         return [dead if new is None else new for new, dead in zip(kept, op.outputs, strict=True)]
 
-    new = translate(outputs, shrink)
-    return [new[output] for output in outputs]
+    return transform(outputs, shrink)

@@ -2,7 +2,7 @@
 
 from samediff.compiler.device import has_flash_attention
 from samediff.graph import DynamicCustomOp
-from samediff.graph.rewrite import Variables, translate, with_args
+from samediff.graph.rewrite import Variables, transform, with_args
 from samediff.graph.traversal import sorted_variables
 from samediff.graph.vjp import Vjp
 from samediff.ops.nn.attention import Attention
@@ -24,5 +24,4 @@ def gpu_kernels(outputs: Variables) -> Variables:
             return op.rebuilt(forward_op=forward.rebuilt(cudnn=True).spec).outputs
         return op.outputs
 
-    new = translate(outputs, choose)
-    return [new[output] for output in outputs]
+    return transform(outputs, choose)

@@ -11,7 +11,7 @@ from samediff.ops.control.scan import Scan
 # An unrolled body may hold this many nodes, since compile time grows with them. A product is a
 # kernel of its own, and counts for more.
 _NODE_BUDGET, _PRODUCT_WEIGHT = 512, 8
-_MOST_COPIES = 128
+_MOST_COPIES = 64
 # A GPU moves about this many bytes in the time of ten launches; a longer body gains little.
 _LONG_BODY_BYTES = 200e6
 

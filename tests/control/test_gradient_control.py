@@ -1,0 +1,131 @@
+"""`sd.gradient`: the controls, and the derivatives beyond `sd.grad`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from samediff import SameDiffError
+from tests.compiler.support import normal, op_names
+
+
+@pytest.mark.parametrize(
+    ("control", "expected"),
+    [
+        (lambda g, x: g.stop(x), [0, 0]),
+        (lambda g, x: g.scale(x, 0.5), [1.5, -2]),
+        (lambda g, x: g.reverse(x), [-3, 4]),
+        (lambda g, x: g.clip_by_value(x, -1, 5), [3, -1]),
+        (lambda g, x: g.clip_by_norm(x, 1.0), [0.6, -0.8]),
+        (lambda g, x: g.clip_by_norm(x, 6.0), [3, -4]),
+        (lambda g, x: g.straight_through(x.sd.math.round(x), x * x), [6, -16]),
+        (lambda g, x: g.custom(x * 1, [x], lambda g, y: [g * y + x]), [4, -6]),
+        (lambda g, x: g.custom(x * 1, x, lambda g, y: None), [0, 0]),
+        (lambda g, x: g.checkpoint(lambda a, b: {"sum": a + b}, x, 0.0)["sum"], [3, -4]),
+    ],
+)
+def test_the_value_stays_and_the_gradient_changes(sd, control, expected):
+    x = sd.var("x", [1.0, 2.0])
+    y = control(sd.gradient, x)
+    assert_allclose(y.eval(), [1, 2])
+    assert_allclose(sd.grad(y * [3, -4], x).eval(), expected, rtol=1e-6)
+
+
+def test_a_factor_may_be_fed_and_a_zero_gradient_clips_to_zero(sd):
+    x, factor = sd.var("x", [1.0]), sd.placeholder("factor", ())
+    y = sd.gradient.scale(sd.gradient.clip_by_norm(x, 5.0), factor)
+    assert y.eval() == 1
+    assert [sd.grad(y, x).eval({factor: f}) for f in (0, 2)] == [0, 2]
+
+
+def test_a_custom_gradient_may_read_its_output_to_any_order(sd):
+    x = sd.var("x", 0.5)
+    y = sd.gradient.custom(sd.math.exp(2 * x.stop_gradient()), x, lambda g, y: 2 * g * y)
+    for order in (1, 2, 3):
+        y = sd.grad(y, x)
+        assert_allclose(y.eval(), 2**order * np.e, rtol=1e-6)
+
+
+def test_a_barrier_raises_only_if_reached(sd):
+    a, b = sd.var("a", 1.0), sd.var("b", 2.0)
+    y, _ = sd.scan(
+        lambda c, _: (c * sd.gradient.barrier(a, "a is a target") * b, None), 1.0, length=2
+    )
+    assert sd.grad(y, b).eval() == 4
+    with pytest.raises(SameDiffError, match=r"reached the gradient_barrier.*a is a target"):
+        sd.grad(y, a)
+    assert sd.grad(y.stop_gradient(), a).eval() == 0
+
+
+def test_a_checkpoint_computes_twice(sd):
+    x = sd.placeholder("x", (3,))
+    y = sd.gradient.checkpoint(lambda x: sd.math.sin(sd.math.exp(x)), x)
+    names = op_names([y, sd.grad(y * y, x)], {x: np.ones(3)})
+    assert (names.count("exp"), names.count("fence")) == (2, 1)
+
+
+@pytest.fixture
+def model(sd):
+    """A loop with a branch in it, as a graph and in JAX."""
+    x, w = sd.placeholder("x", ("batch", 3)), sd.var("w", normal(3, 3))
+
+    def step(h, _):
+        return sd.cond(w.sum() < 100, lambda: sd.math.tanh(h @ w), lambda: h), None
+
+    def reference(x, w):
+        return jnp.tanh(jnp.tanh(x @ w) @ w)
+
+    data = normal(4, 3).astype("float32")
+    return x, w, sd.scan(step, x, length=2)[0], reference, (data, w.value)
+
+
+def assert_all_close(variables, expected, feeds):
+    for ours, theirs in zip(
+        variables[0].sd.output(feeds, variables).values(), expected, strict=True
+    ):
+        assert_allclose(ours, theirs, rtol=2e-4, atol=2e-5)
+
+
+def test_products_with_the_jacobian_and_the_hessian(sd, model):
+    x, w, y, reference, point = model
+    u, v = (normal(*value.shape, seed=1).astype("float32") for value in point)
+    gradient = jax.grad(lambda *point: (reference(*point) ** 2).sum(), (0, 1))
+    assert_all_close(
+        [
+            *sd.gradient.vjp(y, [x, w], u),
+            sd.gradient.jvp(y, [x, w], [u, v]),
+            *sd.gradient.hvp(y * y, [x, w], [u, v]),
+        ],
+        [
+            *jax.vjp(reference, *point)[1](u),
+            jax.jvp(reference, point, (u, v))[1],
+            *jax.jvp(gradient, point, (u, v))[1],
+        ],
+        {x: point[0]},
+    )
+    with pytest.raises(SameDiffError, match="must have its shape"):
+        sd.gradient.vjp(y, w, np.ones(5))
+
+
+def test_jacobians_and_hessians(sd, model):
+    x, w, y, reference, point = model
+    jacobians = sd.gradient.jacobian(y, [x, w])
+    assert jacobians[1].shape == ("batch", 3, 3, 3)
+    hessian = sd.gradient.jacobian(sd.grad(y, w), w)
+    expected = jax.hessian(lambda w: reference(point[0], w).sum())(point[1])
+    assert_all_close(
+        [*jacobians, hessian], [*jax.jacobian(reference, (0, 1))(*point), expected], {x: point[0]}
+    )
+
+
+def test_per_example_gradients(sd, model):
+    x, w, y, reference, point = model
+    labels, data = sd.placeholder("labels", ("batch",), "int32"), np.array([0, 2, 1, 1])
+    found = sd.gradient.per_example(sd.loss.softmax_cross_entropy(y, labels), [w, x])
+    single = jax.grad(lambda w, x, label: -jax.nn.log_softmax(reference(x, w))[label], (0, 1))
+    assert_all_close(
+        found, jax.vmap(single, (None, 0, 0))(point[1], point[0], data), {x: point[0], labels: data}
+    )
+    with pytest.raises(SameDiffError, match="index 3"):
+        found[0].eval({x: point[0], labels: [0, 1, 3, 0]})

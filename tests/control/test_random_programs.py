@@ -1,0 +1,145 @@
+"""Random programs of nested loops, branches and gradient controls, against Python and PyTorch.
+
+A program is a tree that maps a vector `x` and a weight `w` to a new vector. It is run twice: as a
+graph, and unrolled by Python on PyTorch's tensors.
+"""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from samediff import SameDiff
+from tests.compiler.support import normal
+
+ROWS = normal(3, 2)
+
+leaves = st.sampled_from(["mix", "square", "stop", "scale", "reverse", "clip", "through"])
+programs = st.recursive(
+    leaves.map(lambda name: (name,)),
+    lambda inner: st.one_of(
+        st.tuples(st.sampled_from(["then", "cond"]), inner, inner),
+        st.tuples(st.just("scan"), inner, st.booleans(), st.booleans()),
+        st.tuples(st.just("while"), inner, st.integers(0, 3)),
+        st.tuples(st.just("loop"), inner, st.booleans(), st.booleans()),
+        st.tuples(st.just("checkpoint"), inner),
+    ),
+    max_leaves=4,
+)
+
+
+def as_graph(sd, program, x, w):
+    def run(inner, x):
+        return as_graph(sd, inner, x, w)
+
+    match program:
+        case ("then", a, b):
+            return run(b, run(a, x))
+        case ("cond", a, b):
+            return sd.cond(x[0] > x[1], lambda: run(a, x), lambda: run(b, x))
+        case ("checkpoint", body):
+            return sd.gradient.checkpoint(lambda x: run(body, x), x)
+        case ("while", body, bound):
+            return sd.while_loop(lambda x: x.sum() < 0.9, lambda x: run(body, x) + 0.3, x, bound)
+        case ("scan", body, reverse, checkpoint):
+            last, stack = sd.scan(
+                lambda x, row: (run(body, x + row), x * row),
+                x,
+                ROWS * w,
+                reverse=reverse,
+                checkpoint=checkpoint,
+            )
+            return last + stack[1]
+        case ("loop", body, reverse, limited):
+            rows, loop = (ROWS * w).T, sd.add_loop()
+            r = loop.add_recurrence(x)
+            loop.add_trip_limit(2, "count")
+            if limited:
+                loop.add_trip_limit(r.output[0] < 0.5, "while")
+            r.set_next(following := run(body, r.output + loop.add_iterator(rows, 1, reverse)))
+            return loop.add_loop_output(r.output) + loop.add_loop_output(following, "reverse")[0]
+    control = {
+        "mix": lambda x: x[::-1],
+        "square": lambda x: x * x,
+        "stop": lambda x: x * x.stop_gradient(),
+        "scale": lambda x: sd.gradient.scale(x, 0.5),
+        "reverse": sd.gradient.reverse,
+        "clip": lambda x: sd.gradient.clip_by_value(x, -0.2, 0.3),
+        "through": lambda x: sd.gradient.straight_through(sd.math.round(x * 4) / 4, x),
+    }
+    return sd.math.sin(control[program[0]](x) * w + 0.2)
+
+
+class Controlled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, value, rule):
+        context.rule = rule
+        return value.clone()
+
+    @staticmethod
+    def backward(context, g):
+        return context.rule(g), None, None
+
+
+def unrolled(program, x, w):
+    rows = torch.tensor(ROWS) * w
+    match program:
+        case ("then", a, b):
+            return unrolled(b, unrolled(a, x, w), w)
+        case ("cond", a, b):
+            return unrolled(a if x[0] > x[1] else b, x, w)
+        case ("checkpoint", body):
+            return unrolled(body, x, w)
+        case ("while", body, bound):
+            for _ in range(bound):
+                x = unrolled(body, x, w) + 0.3 if x.sum() < 0.9 else x
+            return x
+        case ("scan", body, reverse, _):
+            stack = {}
+            for i in (2, 1, 0) if reverse else (0, 1, 2):
+                x, stack[i] = unrolled(body, x + rows[i], w), x * rows[i]
+            return x + stack[1]
+        case ("loop", body, reverse, limited):
+            last = 0
+            for i in (1, 0) if reverse else (0, 1):
+                if limited and not x[0] < 0.5:
+                    break
+                last = x = unrolled(body, x + rows[i], w)
+            return x + last
+    control = {
+        "mix": lambda x: x.flip(0),
+        "square": lambda x: x * x,
+        "stop": lambda x: x * x.detach(),
+        "scale": lambda x: Controlled.apply(x, x.detach(), lambda g: g * 0.5),
+        "reverse": lambda x: Controlled.apply(x, x.detach(), lambda g: -g),
+        "clip": lambda x: Controlled.apply(x, x.detach(), lambda g: g.clamp(-0.2, 0.3)),
+        "through": lambda x: Controlled.apply(x, (x.detach() * 4).round() / 4, lambda g: g),
+    }
+    return torch.sin(control[program[0]](x) * w + 0.2)
+
+
+@settings(max_examples=max(30, settings.default.max_examples))
+@given(
+    programs.filter(lambda program: len(program) > 1),
+    st.integers(0, 99),
+    st.sampled_from([2, None]),
+)
+def test_values_and_two_derivatives(program, seed, dim):
+    start, weight = normal(2, seed=seed), normal(2, seed=seed + 100)
+    sd = SameDiff(dtype="float64")
+    x, w = sd.placeholder("x", (dim,)), sd.var("w", weight)
+    y = as_graph(sd, program, x, w)
+    first = sd.grad(y * y * w, [x, w])
+    second = sd.grad(first[0] * first[1] + first[1] * x, [x, w])
+    found = sd.output({x: start}, y, first, second).values()
+
+    x, w = (torch.tensor(value, requires_grad=True) for value in (start, weight))
+    y = unrolled(program, x, w)
+    first = torch.autograd.grad(
+        (y * y * w).sum(), [x, w], create_graph=True, materialize_grads=True
+    )
+    second = torch.autograd.grad(
+        (first[0] * first[1] + first[1] * x).sum(), [x, w], materialize_grads=True
+    )
+    for ours, theirs in zip(found, (y, *first, *second), strict=True):
+        assert_allclose(ours, theirs.detach(), rtol=1e-8, atol=1e-10)
