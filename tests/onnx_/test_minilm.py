@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from samediff import SameDiff, TrainingConfig
-from tests.onnx_.kit import assert_agrees, assert_exports, trained
+from tests.onnx_.kit import assert_agrees, assert_exports, runtime, trained
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +32,16 @@ def test_it_matches_onnxruntime(path):
     assert sd["input_ids"].shape == ("batch_size", "sequence_length")
     feeds = [tokens(*shape) for shape in ((1, 1), (1, 17), (3, 64), (8, 9), (2, 512))]
     assert_agrees(sd, path, *feeds, tolerance=1e-4)
+
+
+def test_its_engine_fuses_attention_gelu_and_layer_norm(path):
+    feeds = tokens(2, 16)
+    profile = dict.fromkeys(feeds, ((1, 1), (2, 16), (8, 64)))
+    engine = SameDiff.from_onnx(path).build_engine(["last_hidden_state"], profiles=[profile])
+    ops = {op for layer in engine.inspect().layers for op in layer.ops}
+    assert ops >= {"attention", "gelu_erf", "normalize"} and not ops & {"softmax", "erf", "sqrt"}
+    (actual,) = engine.create_execution_context().execute(feeds).values()
+    np.testing.assert_allclose(actual, runtime(path)(feeds)["last_hidden_state"], atol=1e-4)
 
 
 def test_it_fine_tunes_with_its_lower_layers_frozen(path):
