@@ -79,7 +79,8 @@ def check_agreement(measured: Measured) -> None:
 
 def print_table(measured: Measured, small: bool, rate: float) -> None:
     print(
-        "| Workload | Side | ms | samediff's speed-up | Difference | First result, s | Peak MB | Of matrix rate |"
+        "| Workload | Side | ms | samediff's speed-up | Difference "
+        "| First result, s | Peak MB | Of matrix rate |"
     )
     print("|---|---|---|---|---|---|---|---|")
     for (name, side), row in measured.items():

@@ -36,6 +36,9 @@ from samediff.training.evaluation import Evaluator, Metrics
 from samediff.training.fitting import Fit
 from samediff.training.trainer import Trainer
 
+if TYPE_CHECKING:
+    from samediff.display.drawing import Drawing
+
 Named = str | SDVariable
 
 
@@ -112,9 +115,37 @@ class SameDiff(OpGraph):
         """Starts a loop that is wired part by part, as in TensorRT."""
         return Loop(self)
 
+    # Looking
+
     def summary(self) -> str:
         """A table of the graph's variables."""
         return summarise(self)
+
+    def draw(
+        self,
+        *outputs: Named | Sequence[Named],
+        depth: int | None = None,
+        gradient: tuple[Named, Named] | None = None,
+    ) -> Drawing:
+        """A picture of what `outputs` need, or of the whole graph, with deeper scopes folded.
+
+        `gradient=(loss, variable)` marks that gradient's path, and the places where it stops.
+        """
+        from samediff.display.drawing import draw
+
+        if gradient is not None and (not isinstance(gradient, tuple | list) or len(gradient) != 2):
+            raise SameDiffError("gradient is a pair: sd.draw(gradient=(loss, variable)).")
+        pair = None if gradient is None else (self[gradient[0]], self[gradient[1]])
+        return draw(self, [self[name] for name in _flat(outputs)], depth=depth, gradient=pair)
+
+    def plot_gradient_flow(self, feeds: Feeds | None = None, ax: Any = None) -> Any:
+        """Plots each layer's gradient norm in training mode; gives the axes. Needs `matplotlib`."""
+        from samediff.display.plots import plot_gradient_flow
+
+        return plot_gradient_flow(self.calculate_gradients(feeds, training=True), ax)
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        return self.draw()._repr_mimebundle_(**options)
 
     # Editing
 

@@ -1,8 +1,5 @@
 import os
 
-# Before JAX starts: several test processes share one GPU.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,6 +18,11 @@ _REPEATABLE = {
 settings.register_profile("quick", max_examples=4, **_REPEATABLE)
 settings.register_profile("deep", max_examples=200, **_REPEATABLE)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_code_cache(tmp_path_factory):
+    os.environ["SAMEDIFF_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def pytest_runtest_setup(item):

@@ -252,7 +252,7 @@ class Loop:
     def _run_guarded(
         self, carries: list[Carry], stacked: Variables, bound: SDVariable, predicate: SDVariable
     ) -> Variables:
-        """All `bound` trips, with the body in a branch: `where` would let its NaNs into gradients."""
+        """All `bound` trips, with the body in a branch: `where` would let NaNs into gradients."""
         trip, running = map(parameter, self._start)
         going = running & predicate
         checked = {}

@@ -169,10 +169,11 @@ class Scan(BodyOp):
         slices = {inner: parameter(inner) for inner in stacks}
         current = {i: parameter(c) for i, c in gradient.cotangents.items() if i < n}
         replace = slices | {gradient.cotangents[i]: c for i, c in current.items()}
-        replace |= dict(zip(self.body.inputs[m:], self.operands[m:], strict=True))
-        results = rewrite(list(gradient.results.values()), replace=replace)
-        if self.checkpoint:
-            results = without_state_updates(results)
+        # What the gradient computes a second time must not update any state a second time.
+        results = without_state_updates(rewrite(list(gradient.results.values()), replace=replace))
+        results = rewrite(
+            results, replace=dict(zip(self.body.inputs[m:], self.operands[m:], strict=True))
+        )
         found = dict(zip(gradient.results, results, strict=True))
 
         carries = {}

@@ -105,7 +105,7 @@ def dot_product_attention(
     causal: bool = False,
     scale: float | None = None,
 ) -> SDVariable:
-    """Attention of query [B, T, H, D] over key [B, S, G, D] and value [B, S, G, E], as [B, T, H, E].
+    """Attention of query [B, T, H, D] over key [B, S, G, D] and value [B, S, G, E]: [B, T, H, E].
 
     G divides H; fewer key heads than query heads is grouped-query attention. `mask` broadcasts to
     [B, H, T, S]: floats are added to the scores, and booleans say which keys count. With `causal`,

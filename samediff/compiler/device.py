@@ -1,6 +1,23 @@
-"""What the device can do."""
+"""What the device can do, and how JAX should use it."""
+
+import functools
+import os
+import warnings
+from pathlib import Path
 
 import jax
+import numpy as np
+
+_MEMORY_SETTINGS = (
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+)
+_NVIDIA_DRIVER = Path("/proc/driver/nvidia/gpus")
+
+# JAX would take three quarters of the GPU's memory when it starts, which is later than this.
+if not any(name in os.environ for name in _MEMORY_SETTINGS):
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def on_gpu() -> bool:
@@ -11,3 +28,31 @@ def on_gpu() -> bool:
 def has_flash_attention() -> bool:
     """Whether cuDNN's fused attention runs here, which takes an Ampere card or a later one."""
     return on_gpu() and float(getattr(jax.local_devices()[0], "compute_capability", 0)) >= 8
+
+
+@functools.cache
+def warn_of_an_idle_gpu() -> None:
+    """Says, once, that JAX runs on the CPU beside an NVIDIA GPU, unless the user chose that."""
+    if not on_gpu() and not _has_chosen_the_cpu() and any(_NVIDIA_DRIVER.glob("*")):
+        warnings.warn(
+            "This machine has an NVIDIA GPU, but JAX runs on the CPU. Run: "
+            'pip install "jax[cuda13]" (or "jax[cuda12]" with a driver older than 580).',
+            stacklevel=2,
+        )
+
+
+def _has_chosen_the_cpu() -> bool:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return is_hidden or bool(jax.config.values["jax_platforms"])
+
+
+@functools.cache
+def start_cudnn() -> None:
+    """Runs one small convolution. cuDNN's first fails while a CUDA graph is being recorded.
+
+    Tuning normally runs it, but code from a cache is not tuned again.
+    """
+    if on_gpu():
+        with jax.ensure_compile_time_eval():
+            ones = jax.device_put(np.ones((8, 8, 8, 8), np.float16))
+            jax.lax.conv(ones, ones, (1, 1), "SAME").block_until_ready()

@@ -18,6 +18,7 @@ from jax.experimental import serialize_executable
 
 from samediff.compiler.xla import Lowered
 from samediff.errors import first_line
+from samediff.version import __version__
 
 logger = logging.getLogger("samediff")
 
@@ -25,12 +26,12 @@ _MOST_BYTES = 4 << 30
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def key_of(lowered: Lowered, names: Sequence[str]) -> str:
-    """A digest of all that decides the compiled code, and of the `names` in its metadata."""
+def key_of(lowered: Lowered, facts: Sequence[object]) -> str:
+    """A digest of the program, the machine, and any other `facts` that decide the compiled code."""
     device = jax.local_devices()[0]
     setup = (
         jax.__version__, device.device_kind, device.client.platform_version, platform.node(),
-        os.environ.get("XLA_FLAGS"), lowered.xla_options, names,
+        os.environ.get("XLA_FLAGS"), lowered.xla_options, __version__, facts,
     )  # fmt: skip
     digest = hashlib.sha256(repr(setup).encode())
     digest.update(lowered.program.as_text().encode())

@@ -11,7 +11,7 @@ import numpy as np
 from samediff.compiler.cache import BoundedCache
 from samediff.compiler.lowering import Lowering, raise_fault
 from samediff.compiler.options import CompilerOptions
-from samediff.compiler.passes import optimise
+from samediff.compiler.passes import CLEANUP, optimise
 from samediff.compiler.specialise import Program, Signature
 from samediff.compiler.xla import compile_function, device_error
 from samediff.graph import SDVariable, VariableType
@@ -67,7 +67,7 @@ class Runner:
         """The executable for these feeds, and its arguments."""
         request = outputs, training
         signature = self.signatures.get(request) or self.signatures.fill(
-            request, lambda: Signature(Program.of(outputs, training))
+            request, lambda: self._signature(outputs, training)
         )
         arrays = read_feeds(self.sd, signature.placeholders, feeds)
         key = request, signature.key(arrays)
@@ -95,3 +95,10 @@ class Runner:
             return [np.array(result) for result in results]
         except jax.errors.JaxRuntimeError as error:
             raise device_error("run the graph", error) from error
+
+    def _signature(self, outputs: tuple[SDVariable, ...], training: bool) -> Signature:
+        """Cleans up first, so that what only a gradient or a dead output reads need not be fed."""
+        program = Program.of(outputs, training)
+        return Signature(
+            program.with_outputs(optimise(program.outputs, self.options.disabled_passes, CLEANUP))
+        )

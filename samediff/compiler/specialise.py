@@ -44,7 +44,7 @@ class Program:
             if leaf._inner:
                 raise SameDiffError(
                     f"A value from inside the loop at {leaf.location} is used outside it. "
-                    "Bring it out with loop.add_loop_output, or by returning it from the loop's body."
+                    "Bring it out with loop.add_loop_output, or return it from the loop's body."
                 )
             if (
                 leaf.kind is VariableType.CONSTANT

@@ -19,7 +19,7 @@ from samediff.graph.autodiff import gradients
 from samediff.graph.context import deriving
 from samediff.graph.rewrite import Variables, rewrite
 from samediff.graph.traversal import leaves
-from samediff.graph.types import FLOATS
+from samediff.graph.types import FLOAT64, FLOATS
 
 
 def to_jax(
@@ -109,6 +109,11 @@ class _Function:
         return results
 
     def _lower(self, values: dict[SDVariable, Any]) -> list[jax.Array]:
+        has_float64 = any(v.dtype == FLOAT64 for v in (*self.inputs, *self.outputs))
+        if has_float64 and jax.dtypes.canonicalize_dtype(FLOAT64) != FLOAT64:
+            raise SameDiffError(
+                "The function works in float64. Call it under jax.enable_x64(True)."
+            )
         program = self.signature.specialise([values[x] for x in self.signature.placeholders])
         program = program.with_outputs(optimise(program.outputs, self.options.disabled_passes))
         with tracing(self.options):

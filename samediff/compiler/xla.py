@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, subjaxprs
 
-from samediff.compiler.device import on_gpu
+from samediff.compiler.device import on_gpu, start_cudnn, warn_of_an_idle_gpu
 from samediff.compiler.options import CompilerOptions
 from samediff.errors import SameDiffError, first_line
 
@@ -21,13 +22,16 @@ _CUDA_OPTIONS: dict[str, Any] = {
     # CUDA graph. Loops stay out, since they ran slower inside.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
     "xla_gpu_graph_min_graph_size": 1,
-    # Kernels that do not depend on each other may overlap, which hides the small ones.
-    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
     # XLA would join weights anew in each run; the merge_products pass does it where it pays.
     "xla_gpu_dot_merger_threshold_mb": 0,
 }
 # cuBLAS adds the bias for free and needs no long tuning, but in a loop it is slow to launch.
 _CUDA_OPTIONS_WITHOUT_LOOPS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+
+# Kernels that do not depend on each other may overlap, which hides the small ones. In a large
+# training step it doubled the memory and the time, so it is for programs of few products.
+_CUDA_OPTIONS_WHEN_SMALL: dict[str, Any] = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+_FEW_PRODUCTS = 100
 
 
 class Lowered(NamedTuple):
@@ -64,9 +68,21 @@ def _is_accepted(name: str, value: Any) -> bool:
     return True
 
 
-def _has_loop(jaxpr: Jaxpr) -> bool:
-    is_loop = (equation.primitive.name in ("scan", "while") for equation in jaxpr.eqns)
-    return any(is_loop) or any(map(_has_loop, subjaxprs(jaxpr)))
+def _primitives(jaxpr: Jaxpr) -> Counter[str]:
+    own = Counter(equation.primitive.name for equation in jaxpr.eqns)
+    return sum(map(_primitives, subjaxprs(jaxpr)), own)
+
+
+def _cuda_options(jaxpr: Jaxpr) -> dict[str, Any]:
+    counts, wanted = _primitives(jaxpr), dict(_CUDA_OPTIONS)
+    if not counts["scan"] + counts["while"]:
+        wanted |= _CUDA_OPTIONS_WITHOUT_LOOPS
+    products = counts["dot_general"] + counts["conv_general_dilated"]
+    if products <= _FEW_PRODUCTS:
+        wanted |= _CUDA_OPTIONS_WHEN_SMALL
+    if counts["conv_general_dilated"]:
+        start_cudnn()
+    return {name: value for name, value in wanted.items() if _is_accepted(name, value)}
 
 
 @contextlib.contextmanager
@@ -89,12 +105,9 @@ def lower_function(
     with tracing(options):
         traced = jax.jit(function, **jit_options).trace(*arguments)
         program = traced.lower()
-    wanted = {}
-    if options.tune_xla and on_gpu():
-        wanted = _CUDA_OPTIONS | (
-            {} if _has_loop(traced.jaxpr.jaxpr) else _CUDA_OPTIONS_WITHOUT_LOOPS
-        )
-    return Lowered(program, {k: v for k, v in wanted.items() if _is_accepted(k, v)})
+    warn_of_an_idle_gpu()
+    is_tuned = options.tune_xla and on_gpu()
+    return Lowered(program, _cuda_options(traced.jaxpr.jaxpr) if is_tuned else {})
 
 
 def compile_function(

@@ -60,7 +60,7 @@ def freeze(value: Any, name: str) -> Any:
 
 
 def attribute_key(value: Any) -> Hashable:
-    """A key that tells apart values which Python finds equal, such as 1 and 1.0, or 0.0 and -0.0."""
+    """A key that tells apart values which Python finds equal, like 1 and 1.0, or 0.0 and -0.0."""
     if isinstance(value, tuple):
         return tuple(attribute_key(item) for item in value)
     if isinstance(value, np.ndarray):

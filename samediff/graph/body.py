@@ -66,7 +66,7 @@ class BodyOp(DynamicCustomOp):
         return None
 
     def pruned(self, live: Sequence[bool]) -> Sequence[SDVariable | None] | None:
-        """The `live` outputs from a node that does no more than they need; None if that is this one."""
+        """The `live` outputs from a node that does only what they need; None if this one does."""
         bodies = {
             name: body.with_outputs(itertools.compress(body.outputs, live))
             for name, body in self.bodies.items()
@@ -127,7 +127,12 @@ class BodyOp(DynamicCustomOp):
 
 def join_bodies(first: Subgraph, second: Subgraph, stand_ins: Variables) -> Variables:
     """The outputs of `first`, then of `second` on `stand_ins`, with shared work done once."""
-    outputs = merge_duplicates([*first.outputs, *second(*stand_ins)])
+    return _merge_all([*first.outputs, *second(*stand_ins)])
+
+
+def _merge_all(outputs: Variables) -> Variables:
+    """Merging siblings makes duplicates downstream, and merging those may reveal more siblings."""
+    outputs = merge_duplicates(outputs)
     while (merged := _merge_one_round(outputs)) is not None:
         outputs = merge_duplicates([merged[output] for output in outputs])
     return outputs
@@ -145,7 +150,10 @@ def merge_siblings(variables: Variables, watched: Variables = ()) -> tuple[Varia
     return variables, watched
 
 
-merge_siblings_everywhere = everywhere(lambda outputs: merge_siblings(outputs)[0])
+@everywhere
+def merge_siblings_everywhere(outputs: Variables) -> Variables:
+    """As `merge_siblings`, for a program that is differentiated with respect to leaves only."""
+    return _merge_all(outputs) if any(op.bodies for op in sorted_ops(outputs)) else outputs
 
 
 def _merge_one_round(outputs: Variables) -> dict[SDVariable, SDVariable] | None:

@@ -61,7 +61,7 @@ def as_array(data: Any, dtype: DType, what: str) -> AnyArray:
     except FloatingPointError:
         largest = np.abs(source[np.isfinite(source)]).max()
         raise SameDiffError(
-            f"{what} holds {largest}, which is too large for {dtype}. Scale it or use a wider dtype."
+            f"{what} holds {largest}, which is too large for {dtype}. Use a wider dtype."
         ) from None
     if dtype not in FLOATS and (changed := result != source).any():
         raise SameDiffError(

@@ -66,7 +66,7 @@ def evaluate_body(body: Subgraph, *arrays: Any) -> list[jax.Array]:
 
 def scope_of(op: DynamicCustomOp) -> str:
     """How a node appears in XLA's metadata; the brackets set it apart from JAX's own scopes."""
-    return f"<{quote(op.op_name)}:{quote(op.name, safe='/#+ ')}>"
+    return f"<{quote(op.op_name)}:{quote(op.name, safe='/+ ')}>"  # a # would end a trace's event
 
 
 def nodes_in_scope(metadata: str) -> list[tuple[str, str]]:

@@ -74,6 +74,6 @@ def check_shapes(shapes: Mapping[SDVariable, tuple[int, ...]]) -> None:
                 first, source = named.setdefault(dim, (size, placeholder.name))
                 if first != size:
                     raise SameDiffError(
-                        f"The dim {dim!r} is {first} in the feed for {source!r}, but {size} in that "
-                        f"for {placeholder.name!r}. Dims of the same name must agree."
+                        f"The dim {dim!r} is {first} in the feed for {source!r}, but {size} "
+                        f"in that for {placeholder.name!r}. Dims of the same name must agree."
                     )

@@ -14,6 +14,7 @@ from samediff.errors import SameDiffError
 from samediff.graph.context import Location, next_serial
 from samediff.graph.data import AnyArray, host_copy, to_device
 from samediff.graph.types import FLOATS, DType, DTypeLike, HostArray, Shape, describe_type
+from samediff.tables import Table
 
 if TYPE_CHECKING:
     from samediff.graph.op import DynamicCustomOp
@@ -257,3 +258,12 @@ class SDVariable:
 
     def __repr__(self) -> str:
         return f"<SDVariable {self}, {self.op.op_name if self.op else self.kind.value}>"
+
+    def _repr_html_(self) -> str:
+        row = (
+            self.name,
+            self.kind.name,
+            describe_type(self.dtype, self.shape),
+            self.op.op_name if self.op else "",
+        )
+        return Table(("Name", "Kind", "Type", "Op"), [row])._repr_html_()

@@ -1,6 +1,7 @@
 """An engine compiled for one set of sizes."""
 
 import functools
+import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -79,14 +80,15 @@ class Executable:
         self._bound = weights, weights.folded_on_device(self._passed)
         self.messages: list[str] = []
         self._traceable: tuple[jax.stages.Compiled, list[Layer]] | None = None
-        lowered = self._lower(weights)
-        cached = disk_cache.load(self._cache_key(lowered)) if reuse_code else None
-        self.compiled = cached or lowered.compile()
-        self.xla_options = lowered.xla_options
-        self.to_host = host_copier(self.compiled, plan.options)
+        cached = None
+        if reuse_code:
+            key, self.xla_options = self._cache_key(weights)
+            cached = disk_cache.load(key)
         self.was_compiled = cached is None
+        self.compiled = cached or self._compile(weights)
+        self.to_host = host_copier(self.compiled, plan.options)
         if reuse_code and self.was_compiled:
-            disk_cache.store(self._cache_key(lowered), self.compiled)
+            disk_cache.store(key, self.compiled)
 
     def __call__(self, arrays: Sequence[Any], weights: Weights) -> Results:
         """Starts a run on one array per input of the engine."""
@@ -105,9 +107,8 @@ class Executable:
 
         lowering = Lowering(self.outputs, self.plan.settings.checks, log)
         with tracing(self.plan.options):
-            return self._run(
-                lowering, weights, *self._arguments(arrays, weights)
-            ), lowering.messages
+            arguments = [*map(weights.fold, self._baked), *self._arguments(arrays, weights)]
+            return self._run(lowering, arguments), lowering.messages
 
     def run_profiled(
         self, arrays: Sequence[Any], weights: Weights
@@ -130,7 +131,7 @@ class Executable:
 
     def persist(self, weights: Weights) -> None:
         """Keeps the compiled code on disk, for the next time that the engine is loaded."""
-        disk_cache.store(self._cache_key(self._lower(weights)), self.compiled)
+        disk_cache.store(self._cache_key(weights)[0], self.compiled)
 
     def bind(self, weights: Weights) -> list[jax.Array]:
         """The weights that are arguments, folded now if they are new."""
@@ -163,27 +164,40 @@ class Executable:
             arguments.append(graph._entropy_for(ENGINE_STREAM, graph._next_evaluation()))
         return arguments
 
-    def _run(self, lowering: Lowering, weights: Weights, *arguments: Any) -> Results:
-        values = {v: weights.fold(v) for v in self._baked} | dict(
-            zip(self._inputs, arguments, strict=True)
-        )
-        results = lowering({v: jax.numpy.asarray(value) for v, value in values.items()})
+    def _run(self, lowering: Lowering, arguments: Sequence[Any]) -> Results:
+        values = map(jax.numpy.asarray, arguments)
+        results = lowering(dict(zip([*self._baked, *self._inputs], values, strict=True)))
         return results.outputs, results.fault
 
-    def _lower(self, weights: Weights) -> Lowered:
+    def _lower(self, weights: Weights | None) -> Lowered:
+        """With no `weights`, those that would be compiled in are arguments too."""
         lowering = Lowering(self.outputs, self.plan.settings.checks)
-        types = [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in self._inputs]
+        constants = [weights.fold(v) for v in self._baked] if weights else []
+        inputs = [*self._baked, *self._inputs][len(constants) :]
 
         def engine(*arguments: Any) -> Results:
-            return self._run(lowering, weights, *arguments)
+            return self._run(lowering, [*constants, *arguments])
 
+        types = [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in inputs]
         lowered = lower_function(engine, types, self.plan.options)
         self.messages = lowering.messages
         return lowered
 
-    def _cache_key(self, lowered: Lowered) -> str:
-        names = [variable.name for variable in sorted_variables(self.outputs)]
-        return disk_cache.key_of(lowered, names)
+    def _compile(self, weights: Weights) -> jax.stages.Compiled:
+        lowered = self._lower(weights)
+        self.xla_options = lowered.xla_options
+        return lowered.compile()
+
+    def _cache_key(self, weights: Weights) -> tuple[str, dict[str, Any]]:
+        """Also gives the XLA options. It folds no weights, which would slow each load."""
+        lowered = self._lower(None)
+        facts: list[object] = [variable.name for variable in sorted_variables(self.outputs)]
+        for v in sorted_variables(self._baked):
+            if v.op is not None:
+                facts.append((v.op.key, [arg.name for arg in v.op.args]))
+            else:
+                facts.append(hashlib.sha256(np.ravel(weights.fold(v)).view(np.uint8).data).digest())
+        return disk_cache.key_of(lowered, facts), lowered.xla_options
 
 
 def _bytes(variable: SDVariable) -> int:

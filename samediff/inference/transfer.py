@@ -1,5 +1,8 @@
 """Brings results from a GPU to the host quickly."""
 
+import contextlib
+import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +14,7 @@ from samediff.compiler.device import on_gpu
 from samediff.compiler.xla import compile_function
 
 _MOST_PINNED_BYTES = 64 << 20
+_POLL_SECONDS = 0.001
 
 
 def host_copier(
@@ -28,11 +32,19 @@ def host_copier(
     copy = compile_function(
         lambda *ys: jax.device_put(ys, pinned), results, options, out_shardings=pinned
     )
-    if all(y.dtype.itemsize < 8 for y in jax.tree.leaves(results)):
-        return copy
+    is_wide = any(y.dtype.itemsize == 8 for y in jax.tree.leaves(results))
 
-    def copy_wide(*ys: Any) -> Any:
-        with jax.enable_x64(True):
-            return copy(*ys)
+    def to_host(*ys: Any) -> Any:
+        with jax.enable_x64(True) if is_wide else contextlib.nullcontext():
+            copies = copy(*ys)
+        _poll(copies[0][0])
+        return copies
 
-    return copy_wide
+    return to_host
+
+
+def _poll(array: jax.Array) -> None:
+    """Waits a short while without sleeping, since waking a thread can take 0.15 ms."""
+    deadline = time.perf_counter() + _POLL_SECONDS
+    while not array.is_ready() and time.perf_counter() < deadline:
+        os.sched_yield()

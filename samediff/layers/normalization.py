@@ -5,11 +5,10 @@ from samediff.graph import Operand, SDVariable, as_float, cast
 from samediff.graph.types import as_axis, at_least_float32
 from samediff.layers.weights import feature_count, layer_scope, state, weight
 from samediff.ops import nn
-from samediff.ops.array import size
+from samediff.ops.array import expand_dims, size
 from samediff.ops.array.selection import Switch
 from samediff.ops.math import maximum
-from samediff.ops.nn.dense import per_channel
-from samediff.ops.nn.normalization import Normalize
+from samediff.ops.nn.channels import NormalizeChannels
 from samediff.ops.training_mode import TrackAverage, training_flag
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
@@ -56,14 +55,16 @@ def tracked_batch_norm(
     """Batch norm in both modes, where `mean` and `variance` are state."""
     axis = as_axis(axis, x.ndim)
     others = [a for a in range(x.ndim) if a != axis]
-    y, batch_mean, batch_variance = Normalize.node(x, axes=others, epsilon=float(epsilon)).outputs
+    wide = at_least_float32(x.dtype)
+    gain, shift = (expand_dims(cast(vector, wide), others) for vector in (scale, offset))
+    node = NormalizeChannels.node(x, gain, shift, axes=others, epsilon=float(epsilon))
+    y, batch_mean, batch_variance = node.outputs
     count = cast(size(x, others), batch_mean.dtype)
     unbiased = batch_variance * (count / maximum(count - 1, 1))
     for running, sample in ((mean, batch_mean), (variance, unbiased)):
         y = TrackAverage.of(y, sample, state=running.name, decay=float(decay))
-    gain, shift = (per_channel(cast(vector, x.dtype), axis, x.ndim) for vector in (scale, offset))
     inferred = nn.batch_norm(x, mean, variance, scale, offset, axis, epsilon)
-    return Switch.of(training_flag(training, unless_frozen=mean.name), y * gain + shift, inferred)
+    return Switch.of(training_flag(training, unless_frozen=mean.name), y, inferred)
 
 
 def _scale_and_offset(x: V, axis: int) -> tuple[V, V]:

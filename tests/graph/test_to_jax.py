@@ -60,3 +60,11 @@ def test_sizes_are_static_arguments(sd):
     assert jax.jit(jax.grad(function), static_argnums=1)(2.0, 3) == 12
     with pytest.raises(SameDiffError, match="static argument"):
         jax.jit(function)(2.0, 3)
+
+
+def test_64_bit_types_inside_a_32_bit_jit(sd):
+    x = sd.placeholder("x", (3,))
+    order = sd.math.cumsum(sd.array.argsort(x)) + sd.math.argmin(x)
+    assert jax.jit(sd.to_jax([x], order))(jnp.array([3.0, 1.0, 2.0])).tolist() == [2, 4, 4]
+    with pytest.raises(SameDiffError, match="enable_x64"):
+        sd.to_jax([x], x.astype("float64"))(jnp.ones(3))

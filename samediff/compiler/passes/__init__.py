@@ -1,5 +1,7 @@
 """Graph passes: functions from outputs to outputs with the same values."""
 
+import functools
+import math
 from collections.abc import Collection, Iterable
 
 from samediff.compiler.passes.attention import fuse_attention
@@ -8,7 +10,7 @@ from samediff.compiler.passes.cleanup import drop_gradient_control, prune
 from samediff.compiler.passes.constants import fold_constants
 from samediff.compiler.passes.gelu import fuse_gelu
 from samediff.compiler.passes.kernels import gpu_kernels
-from samediff.compiler.passes.layout import channels_last
+from samediff.compiler.passes.layout import channels_last, kernels_last
 from samediff.compiler.passes.loops import defer_sums, hoist_from_loops, sink_from_loops
 from samediff.compiler.passes.norms import fuse_norms
 from samediff.compiler.passes.pooling import gather_pool_gradients, pool_early
@@ -21,7 +23,7 @@ from samediff.errors import SameDiffError
 from samediff.graph.rewrite import Pass, Variables, everywhere, merge_duplicates, same_variables
 from samediff.graph.types import may_equal
 
-_CLEANUP: dict[str, Pass] = {
+CLEANUP: dict[str, Pass] = {
     "drop_gradient_control": drop_gradient_control,
     "prune": prune,
     "merge_duplicates": everywhere(merge_duplicates),
@@ -36,6 +38,10 @@ _LAYOUT: dict[str, Pass] = {
     "merge_products": merge_products,
     "channels_last": everywhere(channels_last),
 }
+_FOR_TRAINING: dict[str, Pass] = {
+    # The backward pass gains from one product in place of several, whatever their size.
+    "merge_large_products": functools.partial(merge_products, most_rows=math.inf),
+}
 _SCHEDULE: dict[str, Pass] = {
     "defer_sums": everywhere(defer_sums),
     "sink_from_loops": everywhere(sink_from_loops),
@@ -47,14 +53,15 @@ _SCHEDULE: dict[str, Pass] = {
     "fold_strides": everywhere(fold_strides),
     "split_column_sums": split_column_sums,
     "gpu_kernels": everywhere(gpu_kernels),
+    "kernels_last": everywhere(kernels_last),
     "fold_constants": fold_constants,
 }
-PASSES = _CLEANUP | _FUSIONS | _LAYOUT | _SCHEDULE
+PASSES = CLEANUP | _FUSIONS | _LAYOUT | _FOR_TRAINING | _SCHEDULE
 
 # These need no shapes and suit any device, so an engine's file holds their result.
-PORTABLE = (*_CLEANUP, *_FUSIONS)
+PORTABLE = (*CLEANUP, *_FUSIONS)
 # These keep gradients too. Training runs them first, so that the backward pass gains as well.
-BEFORE_GRADIENTS = ("merge_duplicates", *_FUSIONS, *_LAYOUT, "fold_strides")
+BEFORE_GRADIENTS = ("merge_duplicates", *_FUSIONS, *_LAYOUT, *_FOR_TRAINING, "fold_strides")
 # A change of precision comes between the two halves: its casts would hide patterns from the
 # first, and the second chooses by dtype.
 BEFORE_PRECISION = (*PORTABLE, *_LAYOUT)

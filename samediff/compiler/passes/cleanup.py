@@ -1,4 +1,4 @@
-"""Removes what no output needs. Whole nodes go by themselves, since passes walk back from outputs."""
+"""Removes what no output needs. Whole nodes go by themselves: passes walk back from outputs."""
 
 from samediff.graph import DynamicCustomOp
 from samediff.graph.body import BodyOp

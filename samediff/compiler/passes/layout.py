@@ -1,8 +1,11 @@
 """Runs convolutions channels last, as the hardware prefers, with few transposes between them."""
 
+from samediff.compiler.device import on_gpu
 from samediff.graph import DynamicCustomOp, SDVariable
 from samediff.graph.rewrite import Variables, rewrite
-from samediff.ops.array import expand_dims, transpose
+from samediff.graph.traversal import sorted_ops
+from samediff.graph.vjp import Vjp
+from samediff.ops.array import expand_dims, moveaxis, transpose
 from samediff.ops.array.joining import Concatenate
 from samediff.ops.array.shapes import Transpose, inverse_permutation
 from samediff.ops.cnn.convolution import Conv
@@ -57,6 +60,23 @@ def channels_last(outputs: Variables) -> Variables:
         return None if new is None else [first(output) for output in new.outputs]
 
     return rewrite(outputs, move)
+
+
+def kernels_last(outputs: Variables) -> Variables:
+    """On a CPU, lays kernels out as XLA wants them there, which an engine then does only once."""
+    differentiated = {op.forward.args for op in sorted_ops(outputs) if isinstance(op, Vjp)}
+
+    def move(op: DynamicCustomOp) -> Variables | None:
+        if (
+            not isinstance(op, Conv)
+            or not op.channels_last
+            or op.maps_last
+            or op.args in differentiated
+        ):
+            return None
+        return op.rebuilt([op.args[0], moveaxis(op.args[1], 0, -1)], maps_last=True).outputs
+
+    return outputs if on_gpu() else rewrite(outputs, move)
 
 
 def _to_last(rank: int) -> tuple[int, ...]:

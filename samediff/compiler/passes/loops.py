@@ -23,7 +23,7 @@ _GROWTH, _NEGLIGIBLE = 4, 1 << 22
 
 @dataclass
 class _Opened:
-    """A Scan taken apart. Its body reads outer values directly, so invariants leave by themselves."""
+    """A Scan taken apart. It reads outer values directly, so invariants leave by themselves."""
 
     op: Scan
     since: int

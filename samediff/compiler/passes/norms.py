@@ -46,7 +46,7 @@ def _inverse_root_of(x: SDVariable) -> tuple[SDVariable, ...]:
 
 
 def _averaged(x: SDVariable) -> tuple[SDVariable, tuple[int, ...]]:
-    """What `x` is the mean of, and over which axes; no axes if it is not one that broadcasts back."""
+    """What `x` is the mean of, and over which axes; none unless it keeps them."""
     total, factor = split_factor(x)
     op = total.op
     if isinstance(op, Mean | Sum) and op.keepdims:

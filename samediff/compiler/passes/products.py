@@ -16,14 +16,14 @@ from samediff.ops.linalg.products import MatMul
 _MOST_ROWS = 1024
 
 
-def merge_products(outputs: Variables) -> Variables:
-    """Multiplies once by the weights side by side, adds their biases once, and splits the result."""
+def merge_products(outputs: Variables, most_rows: float = _MOST_ROWS) -> Variables:
+    """Multiplies by the weights side by side, adds all biases at once, and splits the result."""
     readers = consumers(outputs)
     groups: dict[Hashable, list[DynamicCustomOp]] = {}
     for op in sorted_ops(outputs):
         if isinstance(op, MatMul) and _is_weight(op.args[1], 2):
             rows = element_count(op.args[0].shape[:-1])
-            if rows is not None and rows <= _MOST_ROWS:
+            if rows is not None and rows <= most_rows:
                 groups.setdefault(op.args[0], []).append(op)
 
     def bias_addition(op: DynamicCustomOp) -> tuple[SDVariable, SDVariable] | None:

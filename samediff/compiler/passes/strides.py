@@ -19,7 +19,12 @@ def fold_strides(outputs: Variables) -> Variables:
 
 
 def _fold(op: DynamicCustomOp) -> Variables | None:
-    if not isinstance(op, Conv) or not op.channels_last or op.args[0].dtype == FLOAT16:
+    if (
+        not isinstance(op, Conv)
+        or not op.channels_last
+        or op.maps_last
+        or op.args[0].dtype == FLOAT16
+    ):
         return None
     x, kernel = op.args
     shape, window = concrete(x.shape), op.spatial(kernel.shape)

@@ -1,0 +1,50 @@
+"""A part imports only from the floors below it."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import samediff
+
+FLOORS = [
+    ["errors", "extras", "tables", "version"],
+    ["graph"],
+    ["ops"],
+    ["compiler", "layers", "storage"],
+    ["diagnostics", "display", "inference", "onnx", "training"],
+    ["samediff"],
+    ["cli", "testing"],
+    ["__init__", "__main__"],
+]
+FLOOR_OF = {part: number for number, parts in enumerate(FLOORS) for part in parts}
+PACKAGE = Path(samediff.__file__).parent
+
+
+def imports(node):
+    """The modules that are imported when the code runs."""
+    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+        return
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    for child in ast.iter_child_nodes(node):
+        yield from imports(child)
+
+
+def parts():
+    return sorted(p for p in PACKAGE.iterdir() if p.suffix == ".py" or (p / "__init__.py").exists())
+
+
+@pytest.mark.parametrize("part", parts(), ids=lambda path: path.stem)
+def test_imports_go_down(part):
+    for file in part.resolve().rglob("*.py") if part.is_dir() else [part]:
+        # ONNX's backend is a way in from outside, as the commands are.
+        floor = FLOOR_OF["cli" if file.match("onnx/backend.py") else part.stem]
+        for module in imports(ast.parse(file.read_text())):
+            assert not module.startswith("jax._src"), file
+            package, other, *_ = *module.split("."), ""
+            if package == "samediff" and other != part.stem:
+                is_lower = FLOOR_OF.get(other, len(FLOORS)) < max(floor, 1)
+                assert is_lower, f"{file} imports {module}"
