@@ -1,14 +1,22 @@
 """Rotary position embeddings."""
 
+import math
+
 import numpy as np
 
 from samediff.errors import SameDiffError
 from samediff.graph import Operand, SDVariable, as_float, as_variable, cast, literal
-from samediff.graph.types import at_least_float32, may_broadcast_to
+from samediff.graph.types import FLOAT64, HostArray, at_least_float32, may_broadcast_to
 from samediff.ops.array import arange, concatenate, reshape, shape, size, split, stack
-from samediff.ops.math import cos, sin
+from samediff.ops.math import cos, floor, sin
 
 __all__ = ["rotary_embedding"]
+
+
+def _turns_per_step(base: float, width: int) -> HostArray:
+    if not base > 0:
+        raise SameDiffError(f"The base must be positive, but is {base}.")
+    return np.asarray(float(base) ** (-np.arange(0, width, 2) / width) / math.tau)
 
 
 def rotary_embedding(
@@ -23,12 +31,12 @@ def rotary_embedding(
     width = x.shape[-1] if x.ndim >= 3 else None
     if not isinstance(width, int) or width % 2:
         raise SameDiffError(f"Expected [..., T, heads, D] with a known, even D, but got {x}.")
-    wide = at_least_float32(x.dtype)
     steps = arange(size(x, -3)) if positions is None else as_variable(positions)
     if not may_broadcast_to(steps.shape, x.shape[:-2]):
         raise SameDiffError(f"The positions {steps} must broadcast to {x.shape[:-2]}.")
-    rates = literal(float(base) ** (-np.arange(0, width, 2) / width), wide)
-    angles = cast(steps, wide)[..., None, None] * rates
+    # In float64, since a late position's angle has few digits left after the whole turns.
+    turns = cast(steps, FLOAT64)[..., None, None] * literal(_turns_per_step(base, width))
+    angles = cast(turns - floor(turns), at_least_float32(x.dtype)) * math.tau
     c, s = cast(cos(angles), x.dtype), cast(sin(angles), x.dtype)
     a, b = (x[..., ::2], x[..., 1::2]) if interleaved else split(x, 2, -1)
     turned = [a * c - b * s, a * s + b * c]

@@ -24,7 +24,9 @@ class _OverAxis(KeepsDType):
     def shifted(self, x: jax.Array) -> jax.Array:
         x = x.astype(at_least_float32(x.dtype))
         lowest = np.finfo(x.dtype).min
-        return x - jnp.maximum(jnp.max(x, self.axis, keepdims=True, initial=-jnp.inf), lowest)
+        peak = jnp.maximum(jnp.max(x, self.axis, keepdims=True, initial=-jnp.inf), lowest)
+        # XLA may fuse a product that made `x` into the subtraction, which then misses 0.
+        return jnp.where(x == peak, 0, x - peak)
 
     def widened(self, g: SDVariable) -> tuple[SDVariable, SDVariable]:
         wide = at_least_float32(g.dtype)

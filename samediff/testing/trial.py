@@ -88,7 +88,7 @@ class Trial:
 
     def __init__(self, subject: Subject, arguments: Arguments, dims: str, seed: int) -> None:
         self.subject, self.arguments, self.seed = subject, arguments, seed
-        self.sd, rng = repeatable(SameDiff(0, FLOAT64)), np.random.default_rng(seed)
+        self.sd, rng = SameDiff(0, FLOAT64), np.random.default_rng(seed)
         self.point = arguments.draw(rng)
         self.shapes = arguments.declared_shapes(dims, rng)
 
@@ -121,7 +121,7 @@ class Trial:
         names = [name for copy in (self.wide, *self.narrow) for name in copy.results]
         with _checking("saving and loading"), tempfile.TemporaryDirectory() as folder:
             self.sd.save(path := pathlib.Path(folder, "graph"))
-            loaded = repeatable(SameDiff.load(path))
+            loaded = SameDiff.load(path)
             for name in names:
                 assert str(loaded[name]) == str(self.sd[name]), f"It changed {self.sd[name]}."
         for draw in range(draws):
@@ -136,7 +136,7 @@ class Trial:
         for copy in self.narrow:
             copied = {copy.prefix + name: value for name, value in feeds.items()}
             given |= {k: _cast(v, sd[k].dtype) for k, v in copied.items() if k in sd}
-        return sd.output(given, list(names), training=self.subject.training)
+        return repeatable(sd).output(given, list(names), training=self.subject.training)
 
     def _check_with(self, run: Run, draw: int) -> None:
         rng = np.random.default_rng([self.seed, draw])

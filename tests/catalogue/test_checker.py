@@ -147,3 +147,15 @@ def test_misuse_is_explained():
         check_op(lambda sd, x: x, EXAMPLE, dtypes=["int32"])
     with pytest.raises(AssertionError, match="must return its results"):
         check_op(lambda sd, x: None, EXAMPLE, examples=1)
+
+
+def test_a_random_op_draws_the_same_in_every_run():
+    check_op(
+        lambda sd, x: sd.nn.dropout(x),
+        EXAMPLE,
+        order=1,
+        dtypes=[],
+        training=True,
+        examples=1,
+        draws=2,
+    )

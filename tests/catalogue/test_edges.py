@@ -312,3 +312,10 @@ def test_16_bit_batch_statistics_far_from_zero(dtype):
     x = (32 + np.random.default_rng(0).standard_normal((4096, 2))).astype(dtype).astype(float)
     value, _ = with_gradient(lambda sd, x: sd.nn.layer_norm(x, axis=0), x, dtype)
     assert_allclose(value, (x - x.mean(0)) / x.std(0), rtol=1e-2, atol=1e-3)
+
+
+def test_rotary_embedding_at_a_late_position():
+    position = 1_000_003
+    value, _ = with_gradient(lambda sd, x: sd.nn.rotary_embedding(x, [position]), [[[1, 1, 0, 0]]])
+    angles = position * np.array([1, 0.01])
+    assert_allclose(value.ravel(), [*np.cos(angles), *np.sin(angles)], atol=1e-6)
