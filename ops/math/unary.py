@@ -4,6 +4,7 @@ import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
+from samediff.ops.array import where
 from samediff.ops.elementwise import UnaryFunction, known_as, unary
 
 __all__ = [
@@ -24,7 +25,7 @@ abs = unary(
     "abs",
     "The absolute value; its gradient at 0 is 1.",
     jnp.abs,
-    lambda g, x, y: x.sd.array.where(x >= 0, g, -g),
+    lambda g, x, y: where(x >= 0, g, -g),
     promotion="same",
     **known_as("Abs"),
 )
