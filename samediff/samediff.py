@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, overload
 
-from samediff import layers as layer_functions
+from samediff import layers
 from samediff.compiler import CompilerOptions
 from samediff.compiler.runner import Runner
 from samediff.compiler.to_jax import to_jax
@@ -38,6 +38,7 @@ from samediff.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from samediff.display.drawing import Drawing
+    from samediff.namespace_types import Layers
 
 Named = str | SDVariable
 
@@ -48,12 +49,11 @@ class SameDiff(OpGraph):
     `seed` decides initial weights, shuffling and random draws. `dtype` is the default float type.
     """
 
-    if TYPE_CHECKING:
-        from samediff import layers
+    layers: Layers
 
     def __init__(self, seed: int = 0, dtype: DTypeLike = "float32") -> None:
         super().__init__(seed, dtype)
-        vars(self)["layers"] = Namespace(self, layer_functions)
+        vars(self)["layers"] = Namespace(self, layers)
         self._losses: tuple[SDVariable, ...] = ()
         self._gradients: dict[tuple[SDVariable, ...], Sequence[SDVariable]] = {}
         self._runner = Runner(self, CompilerOptions())

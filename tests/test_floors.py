@@ -8,7 +8,7 @@ import pytest
 import samediff
 
 FLOORS = [
-    ["errors", "extras", "tables", "version"],
+    ["errors", "plotting", "tables", "version"],
     ["graph"],
     ["ops"],
     ["compiler", "layers", "storage"],

@@ -15,7 +15,12 @@ __all__ = ["conv", "depthwise_conv", "separable_conv"]
 
 
 def correlate(
-    op: Windowed, x: jax.Array, kernel: jax.Array, groups: int, **geometry: Any
+    op: Windowed,
+    x: jax.Array,
+    kernel: jax.Array,
+    groups: int,
+    maps_last: bool = False,
+    **geometry: Any,
 ) -> jax.Array:
     """XLA's convolution, in the layout and with the dilation of `op`."""
     axes = "DHW"[5 - x.ndim :]
@@ -24,7 +29,7 @@ def correlate(
         x,
         kernel,
         rhs_dilation=op.dilation,
-        dimension_numbers=(data, weights, data),
+        dimension_numbers=(data, weights[1:] + "O" if maps_last else weights, data),
         feature_group_count=groups,
         **geometry,
     )
@@ -37,14 +42,18 @@ class Conv(Windowed):
     promotion = "float"
     precision = "low"
     groups: int = 1
+    maps_last: bool = False  # set by the compiler, with the kernel's first axis moved to the end
+
+    def _maps_first(self, kernel: Shape) -> Shape:
+        return kernel[-1:] + kernel[:-1] if self.maps_last else kernel
 
     def lower(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        placements = self.placements(x.shape, self.spatial(kernel.shape))
-        padding = [each.widths for each in placements]
-        return correlate(self, x, kernel, self.groups, window_strides=self.stride, padding=padding)
+        placements = self.placements(x.shape, self.spatial(self._maps_first(kernel.shape)))
+        geometry = {"window_strides": self.stride, "padding": [each.widths for each in placements]}
+        return correlate(self, x, kernel, self.groups, self.maps_last, **geometry)
 
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
-        x, kernel = input_shapes
+        x, kernel = input_shapes[0], self._maps_first(input_shapes[1])
         if len(kernel) != len(x):
             raise SameDiffError("the kernel must be [K, C/groups, *window], with the input's rank")
         maps, channels, per_group = kernel[0], self.channels(x), self.channels(kernel)

@@ -72,7 +72,9 @@ def scan(
         since = next_serial()
         current = [parameter(initial) for initial in initials]
         slices = [parameter(sequence, sequence.shape[1:]) for sequence in sequences]
-        result = body(structure.unflatten(current), xs_structure.unflatten(slices))
+        result = body(
+            jax.tree.unflatten(structure, current), jax.tree.unflatten(xs_structure, slices)
+        )
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise SameDiffError(
                 f"scan's body must return (carry, output), but returned {result!r}."
@@ -95,9 +97,9 @@ def scan(
         reverse=reverse,
         checkpoint=checkpoint,
     )
-    return jax.tree.structure(init).unflatten(results[: len(carries)]), structure.unflatten(
-        results[len(carries) :]
-    )
+    return jax.tree.unflatten(
+        jax.tree.structure(init), results[: len(carries)]
+    ), jax.tree.unflatten(structure, results[len(carries) :])
 
 
 def while_loop(
@@ -112,8 +114,8 @@ def while_loop(
         loop = Loop(graph_of())
         recurrences = [loop.add_recurrence(initial) for initial in initials]
         current = [recurrence.output for recurrence in recurrences]
-        loop.add_trip_limit(cond(structure.unflatten(current)), "while")
-        following = body(structure.unflatten(current))
+        loop.add_trip_limit(cond(jax.tree.unflatten(structure, current)), "while")
+        following = body(jax.tree.unflatten(structure, current))
         return _leaves_like(following, structure, "The body's result must be shaped like init"), (
             loop,
             recurrences,
@@ -124,8 +126,8 @@ def while_loop(
         loop.add_trip_limit(max_iterations, "count")
     for recurrence, value in zip(recurrences, following, strict=True):
         recurrence.set_next(value)
-    return jax.tree.structure(init).unflatten(
-        loop.add_loop_output(each.output) for each in recurrences
+    return jax.tree.unflatten(
+        jax.tree.structure(init), [loop.add_loop_output(each.output) for each in recurrences]
     )
 
 
@@ -138,10 +140,10 @@ def cond(predicate: Operand, if_true: Callable[[], Tree], if_false: Callable[[],
     first, structure = jax.tree.flatten(if_true())
     second = _leaves_like(if_false(), structure, "Both branches must return the same structure")
     if not first:
-        return structure.unflatten([])
+        return jax.tree.unflatten(structure, [])
     a, b = zip(*map(_agreeing, first, second), strict=True)
-    return structure.unflatten(
-        Cond.around(since, predicate, a, b, predicate.sd._new_family()).outputs
+    return jax.tree.unflatten(
+        structure, Cond.around(since, predicate, a, b, predicate.sd._new_family()).outputs
     )
 
 

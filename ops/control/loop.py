@@ -121,6 +121,7 @@ class Loop:
         self._predicate: SDVariable | None = None
         self._recurrences: list[Recurrence] = []
         self._iterators: list[_Iterator] = []
+        self._sequences: dict[SDVariable, SDVariable] = {}
         self._finals: Variables | None = None
 
     @_in_graph
@@ -238,11 +239,14 @@ class Loop:
         return results[:n], results[n], None if value is None else results[-1]
 
     def _sequence(self, iterator: _Iterator, count: SDVariable, check: bool) -> Binding:
-        rows = iterator.rows
-        if check:
-            rows = Check.of(rows, count > size(rows, 0), count - 1, message=_PAST_THE_END)
-        rows = _with_length(rows, count)
-        return flip(rows, 0) if iterator.reverse else rows, iterator.output
+        """Made once for all outputs, whose nodes can be merged only if they share it."""
+        if iterator.output not in self._sequences:
+            rows = iterator.rows
+            if check:
+                rows = Check.of(rows, count > size(rows, 0), count - 1, message=_PAST_THE_END)
+            rows = _with_length(rows, count)
+            self._sequences[iterator.output] = flip(rows, 0) if iterator.reverse else rows
+        return self._sequences[iterator.output], iterator.output
 
     @functools.cached_property
     def _start(self) -> tuple[SDVariable, SDVariable]:

@@ -46,7 +46,8 @@ def cheapest_to_store(read: Variables, parameters: Variables, free: Variables) -
         size = math.prod(dim if isinstance(dim, int) else _UNKNOWN_DIM for dim in v.shape)
         # The 1 prefers a few large values to many small ones.
         connect((v, "made"), (v, "read"), 0 if v in costless else size * v.dtype.itemsize + 1)
-        for start in [(x, "read") for x in sources_of(v)] or [_SOURCE]:
+        starts: list[_End] = [(x, "read") for x in sources_of(v)]
+        for start in starts or [_SOURCE]:
             connect(start, (v, "made"))
     for v in read:
         connect((v, "read"), _SINK)

@@ -138,7 +138,8 @@ def jacobian(y: V, x: OneOrList) -> OneOrList:
     """The derivative of each element of `y` for each of `x`, of shape `y.shape + x.shape`."""
 
     def build() -> Variables:
-        (target,), xs = floats(y, "The target"), floats(x, "The variable")
+        target: V = floats(y, "The target")[0]
+        xs = floats(x, "The variable")
         count = size(target)
         basis = reshape(one_hot(arange(count), count, target.dtype), [count, *dims_of(target)])
         since, row = next_serial(), parameter(target)
@@ -159,9 +160,11 @@ def per_example(loss: V, x: OneOrList, batch: Sequence[V] | None = None) -> OneO
     """
 
     def build() -> Variables:
-        (target,), xs, sd = floats(loss, "The loss"), floats(x, "The variable"), graph_of()
+        target, xs, sd = floats(loss, "The loss")[0], floats(x, "The variable"), graph_of()
         fed = [v for v in leaves([target]) if v.kind is VariableType.PLACEHOLDER and v.shape]
-        split = [v for v in fed if sd._names.lists(v)] if batch is None else [sd[v] for v in batch]
+        split: list[V] = (
+            [v for v in fed if sd._names.lists(v)] if batch is None else [sd[v] for v in batch]
+        )
         if not split or not all(v.shape for v in split):
             raise SameDiffError(
                 "per_example needs batch=[...]: variables with one row per example."

@@ -149,8 +149,10 @@ class ArgExtreme(Extreme):
     largest: bool = True
 
     def lower(self, x: jax.Array) -> jax.Array:
-        pick = jnp.argmax if self.largest else jnp.argmin
-        return pick(x, self.axes[0], keepdims=self.keepdims)
+        # Found as int32, which lowers the same whether or not JAX has 64-bit types on.
+        pick = jax.lax.argmax if self.largest else jax.lax.argmin
+        indices = pick(x, self.axes[0], INT32 if x.shape[self.axes[0]] < 2**31 else INT64)
+        return jnp.expand_dims(indices, self.axes if self.keepdims else ()).astype(INT64)
 
     def calculate_output_data_types(self, input_types: Sequence[DType]) -> list[DType]:
         return [INT64]
@@ -250,6 +252,9 @@ def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> V:
     wide = cast(x, at_least_float32(x.dtype))
     peak = Max.of(wide, axes=sorted(axes), keepdims=True, initial=float("-inf")).stop_gradient()
     shift = where(isfinite(peak), peak, 0)
-    total = sum(exp(wide - shift), axes, keepdims=True)
+    gaps = wide - shift
+    # XLA may fuse a product that made `x` into the subtraction, which then misses 0.
+    gaps = x.sd.gradient.straight_through(where(wide == shift, 0, gaps), gaps)
+    total = sum(exp(gaps), axes, keepdims=True)
     result = where(total == 0, float("-inf"), log(where(total == 0, 1, total)) + shift)
     return cast(result if keepdims else x.sd.array.squeeze(result, axes), x.dtype)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from samediff.errors import SameDiffError
 from samediff.graph import Operand, SDVariable, Shape, as_variable, cast, promote
@@ -44,9 +45,11 @@ class Attention(KeepsDType):
                 else scores + mask.astype(wide)
             )
         if self.causal:
-            scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -jnp.inf)
-        peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(wide).min))
-        powers = jnp.exp(scores - peak)
+            scores = jnp.where(jnp.tri(length, k.shape[1], dtype=bool), scores, -jnp.inf)
+        peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=np.finfo(wide).min))
+        # XLA may fuse the scale into the subtraction, which for huge scores then misses 0 by far.
+        gaps = scores - peak
+        powers = jnp.exp(gaps - jax.lax.stop_gradient(jnp.where(scores == peak, gaps, 0)))
         total = powers.sum(-1, keepdims=True)
         weights = (powers / jnp.where(total == 0, 1, total)).astype(v.dtype)
         weights = weights.reshape(batch, groups, heads // groups, length, k.shape[1])

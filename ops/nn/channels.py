@@ -14,7 +14,7 @@ class NormalizeChannels(Normalize):
     """`Normalize`, then a scale and an offset that are shaped and typed like the mean."""
 
     op_name = "normalize_channels"
-    promotion = None
+    promotion = None  # type: ignore[assignment]
 
     def lower(self, x: jax.Array, scale: jax.Array, offset: jax.Array) -> Sequence[jax.Array]:  # type: ignore[override]
         _, mean, variance = super().lower(x)

@@ -77,7 +77,7 @@ class Normalize(DynamicCustomOp):
         return self.pull_back(gradients, [True])
 
     def pull_back(self, gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
-        (x,), (_, mean, variance), (g, g_mean, g_variance) = self.args, self.outputs, gradients
+        x, (_, mean, variance), (g, g_mean, g_variance) = self.arg(), self.outputs, gradients
         centered = cast(x, mean.dtype) - mean
         count = cast(size(x, self.axes), mean.dtype)
         terms = []

@@ -48,7 +48,7 @@ def demo(options: argparse.Namespace) -> None:
     print(f"Device: {device.device_kind} ({device.platform})")
     print(f"Data: {len(train):,} images to train on, {len(test):,} held out")
 
-    sd = conv_net(*train.shape[2:], int(data.train_labels.max()) + 1)
+    sd = conv_net(train.shape[2], train.shape[3], int(data.train_labels.max()) + 1)
     batch_size, epochs = (128, 4) if len(train) > _LARGE_DATA_SET else (32, 20)
     epochs = epochs if options.epochs is None else options.epochs
     schedule = optax.cosine_decay_schedule(4e-3, max(1, epochs * -(-len(train) // batch_size)))

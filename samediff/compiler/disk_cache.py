@@ -46,8 +46,9 @@ def load(key: str) -> jax.stages.Compiled | None:
         if hashlib.sha256(data[_DIGEST_BYTES:]).digest() != data[:_DIGEST_BYTES]:
             raise OSError(f"{path} is damaged")
         path.touch()
+        code, inputs, outputs = pickle.loads(data[_DIGEST_BYTES:])
         compiled: jax.stages.Compiled = serialize_executable.deserialize_and_load(
-            *pickle.loads(data[_DIGEST_BYTES:]), execution_devices=jax.local_devices()[:1]
+            code, inputs, outputs, execution_devices=jax.local_devices()[:1]
         )
     except Exception as error:
         logger.info("Compiling, as the cache cannot serve: %s", first_line(error))

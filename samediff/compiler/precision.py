@@ -8,7 +8,7 @@ the next product, norm or softmax.
 
 from collections.abc import Mapping
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from samediff.graph import DType, DynamicCustomOp, Literal, SDVariable, VariableType, cast
@@ -32,7 +32,7 @@ def to_precision(
     constants = {x: x._stored() for x in found if x.kind is VariableType.CONSTANT}
     constants |= {op.outputs[0]: op.value for op in ops if isinstance(op, Literal)}
     scales = {x: _scale(value) for x, value in constants.items() if x.dtype == FLOAT32}
-    limits = jnp.finfo(low)
+    limits = ml_dtypes.finfo(low)
     huge = [x for x, scale in scales.items() if scale > float(limits.max) / 2]
     wide = {*huge, *(x for x, scale in scales.items() if 0 < scale < float(limits.tiny))}
     # Arithmetic on weights alone gives another weight, as in a folded batch norm with its epsilon.

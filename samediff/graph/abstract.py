@@ -60,7 +60,9 @@ def _infer(op: DynamicCustomOp, dtypes: Sequence[DType], shapes: Sequence[Shape]
 def _try_sizes(
     op: DynamicCustomOp, dtypes: Sequence[DType], shapes: Sequence[Shape], static: dict[int, Any]
 ) -> Types:
-    unknown = list(dict.fromkeys(d for shape in shapes for d in shape if not isinstance(d, int)))
+    unknown: list[Dim] = list(
+        dict.fromkeys(d for shape in shapes for d in shape if not isinstance(d, int))
+    )
     open_values = [i for i, value in static.items() if value is None]
 
     def trace(sizes: dict[Dim, int], fill: int) -> list[Any]:

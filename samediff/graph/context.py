@@ -30,7 +30,9 @@ class Location(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        cell = shell and shell.compile.format_code_name(self.file)
+        return f"{cell[1]}, line {self.line}" if cell else f"{self.file}:{self.line}"
 
 
 class Origin(NamedTuple):

@@ -6,7 +6,7 @@ A partly known integer array has dtype object, and holds names or None for its u
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -125,9 +125,12 @@ def run_now(op: DynamicCustomOp, inputs: list[HostArray]) -> list[HostArray]:
     return [np.asarray(x) for x in (result if isinstance(result, tuple | list) else [result])]
 
 
-def on_host() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
     """Runs JAX on the CPU if it can, where a small op compiles much faster than on a GPU."""
     try:
-        return jax.default_device(jax.local_devices(backend="cpu")[0])
+        device = jax.local_devices(backend="cpu")[0]
     except RuntimeError:
-        return contextlib.nullcontext()
+        device = None
+    with jax.default_device(device):
+        yield

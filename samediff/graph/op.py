@@ -299,7 +299,7 @@ class DynamicCustomOp:
         return attributes
 
     def _infer_types(self) -> list[tuple[DType, Shape]]:
-        fewest, most = _arity(type(self))
+        fewest, most = _arity(type(self))  # type: ignore[arg-type]
         if not fewest <= len(self.args) <= most:
             raise SameDiffError(f"it takes {fewest} inputs, but got {len(self.args)}")
         shapes = self.calculate_output_shape([arg.shape for arg in self.args])

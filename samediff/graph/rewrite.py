@@ -82,7 +82,7 @@ def map_bodies(op: DynamicCustomOp, change: Pass) -> DynamicCustomOp:
     """`op` with `change` applied to each subgraph that it runs."""
     bodies = {name: body.with_outputs(change(body.outputs)) for name, body in op.bodies.items()}
     unchanged = all(body is op.bodies[name] for name, body in bodies.items())
-    return op if unchanged else op.rebuilt(**bodies)
+    return op if unchanged else op.rebuilt(op.args, **bodies)
 
 
 def everywhere(change: Pass) -> Pass:

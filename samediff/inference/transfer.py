@@ -43,7 +43,7 @@ def host_copier(
     return to_host
 
 
-def _poll(array: jax.Array) -> None:
+def _poll(array: Any) -> None:
     """Waits a short while without sleeping, since waking a thread can take 0.15 ms."""
     deadline = time.perf_counter() + _POLL_SECONDS
     while not array.is_ready() and time.perf_counter() < deadline:

@@ -37,6 +37,7 @@ def channels_last(outputs: Variables) -> Variables:
             return None
         new_axis = inverse_permutation(_to_last(rank))
         all_last = (last(arg, rank) for arg in op.args)
+        new: DynamicCustomOp | None
         if isinstance(op, Conv | Pool):
             new = None if op.channels_last else op.rebuilt(list(all_last), channels_last=True)
         elif isinstance(op, Elementwise):
