@@ -6,7 +6,7 @@ import scipy.stats
 from hypothesis import strategies as st
 
 from samediff.testing import RandomArray
-from tests.catalogue.kit import case, floats, integers, public, with_axis
+from tests.catalogue.kit import case, floats, integers, one_of, public, with_axis
 
 COUNT = 20_000
 # By the Dvoretzky-Kiefer-Wolfowitz inequality, a true sample's distribution function strays
@@ -40,17 +40,17 @@ distribution("binomial", scipy.stats.binom, integers((), 0, 8), chance)
 distribution("integers", scipy.stats.randint, integers((), -3, 0), integers((), 1, 5))
 
 
-def class_shares(sd, logits):
-    rows = sd.array.broadcast_to(logits, [COUNT, sd.array.size(logits)])
+def class_shares(sd, logits, dtype):
+    rows = sd.array.broadcast_to(logits.astype(dtype), [COUNT, sd.array.size(logits)])
     return sd.array.one_hot(sd.random.categorical(rows), sd.array.size(logits)).mean(0)
 
 
 case(
     "random.categorical",
-    scipy.special.softmax,
-    floats(min_rank=1, max_rank=1, least=1),
+    lambda logits, dtype: scipy.special.softmax(logits),
+    st.tuples(floats(min_rank=1, max_rank=1, least=1), one_of("float16", "float32", "float64")),
     class_shares,
-    **AS_A_SAMPLE,
+    **AS_A_SAMPLE | {"dtypes": []},  # each dtype draws its own sample
 )
 case(
     "random.permutation",
