@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from samediff.testing import RandomArray
-from tests.catalogue.kit import case, floats, in_torch, numbers, one_of, public, sizes
+from tests.catalogue.kit import case, floats, in_torch, one_of, public, sizes
 
 MODES = (
     "explicit_round_down", "explicit_round_up", "same_upper", "same_lower", "caffe_round_down",

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from samediff.testing import RandomArray
-from tests.catalogue.kit import case, floats, in_torch, integers, numbers, one_of, shapes, sizes
+from tests.catalogue.kit import case, floats, in_torch, integers, one_of, shapes, sizes
 
 
 @st.composite
