@@ -36,6 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (SameDiffError, OSError) as error:
         print(f"samediff: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
+    except MemoryError:
+        print("samediff: There is not enough memory. Use smaller shapes.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0

@@ -1,15 +1,19 @@
-"""Shapes and inputs, as they are typed on a command line."""
+"""Shapes, inputs and outputs, as they are typed on a command line."""
 
 import re
+import tokenize
 import zipfile
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from samediff.errors import SameDiffError, first_line
-from samediff.graph.types import FLOATS, HostArray
+from samediff.errors import SameDiffError, first_line, suggest
+from samediff.graph.types import BFLOAT16, FLOATS, HostArray
 from samediff.inference import Binding
+from samediff.storage.atomic import replacing
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -35,7 +39,7 @@ def load_inputs(texts: Sequence[str] | None, names: Sequence[str]) -> dict[str, 
     """Reads NAME=FILE.npy, a .npz file keyed by name, or one .npy file for the only input."""
     arrays = {}
     for text in texts or ():
-        name = next((n for n in names if text.startswith((f"{n}=", f"{n}:"))), None)
+        name = max((n for n in names if text.startswith((f"{n}=", f"{n}:"))), key=len, default=None)
         path = text if name is None else text[len(name) + 1 :]
         try:
             loaded: Any = np.load(path, allow_pickle=False)
@@ -44,14 +48,18 @@ def load_inputs(texts: Sequence[str] | None, names: Sequence[str]) -> dict[str, 
             raise SameDiffError(
                 f"There is no file {path!r}. Write NAME=FILE.npy, with a name from {list(names)}."
             ) from None
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
             reason = "" if "pickle" in str(error) else f" ({first_line(error)})"
             raise SameDiffError(
                 f"{path} is not a .npy or .npz file of numbers{reason}. Write it with np.save."
             ) from None
-        if isinstance(loaded, dict) and list(loaded) == ["arr_0"]:
-            loaded = loaded["arr_0"]
-        if isinstance(loaded, dict):
+        if isinstance(loaded, dict) and len(loaded) == 1 and (name or "arr_0" in loaded):
+            (loaded,) = loaded.values()
+        if isinstance(loaded, dict) and name is not None:
+            if name not in loaded:
+                raise SameDiffError(f"{path} has no array {name!r}. {suggest(name, loaded)}")
+            arrays[name] = loaded[name]
+        elif isinstance(loaded, dict):
             arrays |= loaded
         elif name is None and len(names) != 1:
             raise SameDiffError(
@@ -68,10 +76,35 @@ def random_input(
     """Normal floats, or zeros and ones for other types, which are valid as ids and masks."""
     if sizes is None and (binding.is_shape_input or -1 in binding.shape):
         raise SameDiffError(
-            f"The sizes of the input {binding.name!r} vary. Give --shapes {binding.name}:..., or --input."
+            f"The sizes of the input {binding.name!r} vary. "
+            f"Give --shapes {binding.name}:DIMS, or --input."
         )
-    if sizes is not None and binding.is_shape_input:
-        return np.array(sizes, binding.dtype).reshape((-1,) * len(binding.shape))
-    shape = binding.shape if sizes is None else sizes
-    data = rng.standard_normal(shape) if binding.dtype in FLOATS else rng.integers(0, 2, shape)
+    try:
+        if sizes is not None and binding.is_shape_input:
+            return np.array(sizes, binding.dtype).reshape(binding.shape)
+        shape = binding.shape if sizes is None else sizes
+        data = rng.standard_normal(shape) if binding.dtype in FLOATS else rng.integers(0, 2, shape)
+    except (ValueError, OverflowError) as error:
+        raise SameDiffError(
+            f"The input {binding.name!r} cannot have the sizes {sizes}: {first_line(error)}"
+        ) from None
     return np.asarray(data).astype(binding.dtype)
+
+
+def save_outputs(path: Path, outputs: Mapping[str, HostArray]) -> None:
+    """Writes one output to a .npy file, or all of them to a .npz file."""
+    # NumPy's files have no bfloat16.
+    arrays = {k: v.astype("float32") if v.dtype == BFLOAT16 else v for k, v in outputs.items()}
+    if path.suffix == ".npy" and len(arrays) > 1:
+        raise SameDiffError(f"A .npy file holds one array, not {len(arrays)}. Save to a .npz file.")
+    try:
+        with replacing(path) as draft, draft.open("wb") as file:
+            if path.suffix == ".npy":
+                np.save(file, next(iter(arrays.values())))
+                return
+            with zipfile.ZipFile(file, "w") as archive:  # np.savez keeps some names for itself
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
+    except OSError as error:
+        raise SameDiffError(f"Cannot write {path}: {error.strerror or error}.") from None

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 
 from samediff.cli.models import add_input_arguments, add_model_arguments, make_feeds, open_engine
+from samediff.errors import SameDiffError
 from samediff.graph.data import to_device
 from samediff.graph.types import HostArray
 from samediff.inference import ExecutionContext, Profiler
@@ -47,6 +49,8 @@ def latencies(
 
 def bench(options: argparse.Namespace) -> None:
     """Measure a model's throughput and latency."""
+    if not 0 <= options.duration < math.inf:
+        raise SameDiffError(f"--duration is a number of seconds, not {options.duration}.")
     start = time.perf_counter()
     engine = open_engine(options)
     feeds: dict[str, Any] = make_feeds(engine, options)
@@ -64,14 +68,15 @@ def bench(options: argparse.Namespace) -> None:
         "mean": times.mean(),
         **{name: np.percentile(times, q) for name, q in percentiles.items()},
     }
+    rate = 1e3 / times.mean()
     report = {
         "device": jax.local_devices()[0].device_kind,
         "precision": engine.precision,
         "shapes": {name: list(array.shape) for name, array in feeds.items()},
         "compile_seconds": compile_seconds,
         "queries": len(times),
-        "queries_per_second": 1e3 / times.mean(),
-        "samples_per_second": batch * 1e3 / times.mean(),
+        "queries_per_second": rate,
+        "samples_per_second": batch * rate,
         "latency_ms": latency,
     }
     profiler = Profiler()
@@ -87,9 +92,7 @@ def bench(options: argparse.Namespace) -> None:
         return
     print(f"Device: {report['device']}, {engine.precision}, {report['shapes']}")
     print(f"Load, compile and first run: {compile_seconds:.2f} s")
-    print(
-        f"Throughput: {report['queries_per_second']:,.1f} queries/s, {report['samples_per_second']:,.1f} samples/s"
-    )
+    print(f"Throughput: {rate:,.1f} queries/s, {batch * rate:,.1f} samples/s")
     print("Latency: " + ", ".join(f"{name} {ms:.3f}" for name, ms in latency.items()) + " ms")
     if options.layers:
         print(f"\n{profiler}")

@@ -47,6 +47,11 @@ def load_idx(directory: str | os.PathLike[str]) -> Images:
                 f"The {split} files hold {len(images)} images, but {len(labels)} labels."
             )
         arrays += [images, labels]
+    train, test = (images.shape[1:] for images in arrays[::2])
+    if train != test or 0 in train:
+        raise SameDiffError(
+            f"The images in {directory} must have one size, not empty, but are {train} and {test}."
+        )
     return Images(*arrays)
 
 
@@ -55,7 +60,8 @@ def _find(directory: Path, split: str, content: str, rank: int) -> Path:
         if path.is_file():
             return path
     raise SameDiffError(
-        f"{directory} has no file {split}-{content}-idx{rank}-ubyte or .gz. Name the folder with MNIST's four files."
+        f"{directory} has no file {split}-{content}-idx{rank}-ubyte or .gz. "
+        "Name the folder with MNIST's four files."
     )
 
 
@@ -71,6 +77,7 @@ def _read_idx(path: Path, rank: int) -> HostArray:
     shape = np.frombuffer(data, ">u4", rank, 4).tolist()
     if len(data) - start != math.prod(shape):
         raise SameDiffError(
-            f"{path} should hold {math.prod(shape)} values, but has {len(data) - start}. Download it again."
+            f"{path} should hold {math.prod(shape)} values, but has {len(data) - start}. "
+            "Download it again."
         )
     return np.frombuffer(data, np.uint8, offset=start).reshape(shape)

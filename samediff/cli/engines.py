@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from samediff.cli.arguments import parse_shapes
+from samediff.cli.arguments import parse_shapes, save_outputs
 from samediff.cli.models import (
     add_input_arguments,
     add_model_arguments,
@@ -16,7 +16,7 @@ from samediff.cli.models import (
     open_graph,
 )
 from samediff.errors import SameDiffError
-from samediff.graph.types import BFLOAT16, describe_type
+from samediff.graph.types import describe_type
 
 
 def add_build_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,21 +28,25 @@ def add_build_arguments(parser: argparse.ArgumentParser) -> None:
 
 def build(options: argparse.Namespace) -> None:
     """Build an engine and save it."""
-    target = Path(options.save or Path(options.model).with_suffix(".engine"))
-    if target.exists() and target.samefile(options.model):
-        raise SameDiffError(
-            f"Saving would overwrite {options.model}. Name another file with --save."
-        )
+    if is_engine_file(options.model) and options.shapes:
+        raise SameDiffError(f"{options.model} is built already, so --shapes cannot apply.")
+    target = _target(options.save or Path(options.model).with_suffix(".engine"), options.model)
     start = time.perf_counter()
     engine = open_engine(options)
     engine.save(target)
     print(f"{engine}\nBuilt {target} in {time.perf_counter() - start:.1f} s")
 
 
+def _target(path: str | Path, model: str) -> Path:
+    if Path(path).exists() and Path(path).samefile(model):
+        raise SameDiffError(f"Saving would overwrite {model}. Name another file with --save.")
+    return Path(path)
+
+
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_input_arguments(parser)
-    parser.add_argument("-o", "--save", metavar="FILE.npz", help="write the outputs there")
+    parser.add_argument("-o", "--save", metavar="FILE", help="a .npz or .npy file to write")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -52,15 +56,10 @@ def run(options: argparse.Namespace) -> None:
     context.set_optimization_profile(options.profile)
     outputs = context.execute(feeds)
     for name, array in outputs.items():
-        print(
-            f"{name}: {describe_type(array.dtype, array.shape)}\n{np.array2string(array, threshold=40, precision=5)}"
-        )
+        print(f"{name}: {describe_type(array.dtype, array.shape)}")
+        print(np.array2string(array, threshold=40, precision=5))
     if options.save:
-        # NumPy's files have no bfloat16.
-        np.savez(
-            options.save,
-            **{k: v.astype("float32") if v.dtype == BFLOAT16 else v for k, v in outputs.items()},
-        )
+        save_outputs(_target(options.save, options.model), outputs)
 
 
 def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:

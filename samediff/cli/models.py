@@ -12,6 +12,7 @@ from samediff.graph.traversal import sorted_variables, unread
 from samediff.graph.types import HostArray
 from samediff.inference import Engine
 from samediff.inference.plan import PRECISIONS
+from samediff.inference.profiles import at_bound
 from samediff.samediff import SameDiff
 from samediff.storage.container import file_kind
 
@@ -43,7 +44,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="by default the model's outputs, or its predictions",
     )
-    group.add_argument("--precision", choices=PRECISIONS)
+    group.add_argument("--precision", choices=PRECISIONS, help="by default float32")
     for bound in ("min", "max"):
         group.add_argument(
             f"--{bound}-shapes",
@@ -56,7 +57,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--batch-dim", metavar="NAME", help="compile a few sizes of this dim, and pad requests"
     )
     group.add_argument("--no-tf32", action="store_true", help="keep float32 products exact")
-    group.add_argument("--refittable", action="store_true")
+    group.add_argument("--refittable", action="store_true", help="let Engine.refit swap weights")
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
@@ -95,11 +96,12 @@ def open_graph(options: argparse.Namespace) -> tuple[SameDiff, list[SDVariable]]
 
 
 def _predictions(sd: SameDiff) -> list[SDVariable]:
-    """The last values that the user named, losses apart; or else all that nothing reads."""
-    losses = set(sd.loss_variables)
-    named = [v for v in sd.variables(VariableType.ARRAY) if "#" not in v.name and v not in losses]
+    """The last values that the user named, losses apart; with no loss, also what nothing reads."""
+    losses, computed = set(sd.loss_variables), sd.variables(VariableType.ARRAY)
+    named = [v for v in computed if "#" not in v.name and v not in losses]
     behind = set(sorted_variables(arg for v in named if v.op for arg in v.op.args))
-    return [v for v in named if v not in behind] or unread(sd.variables())
+    last = [v for v in named if v not in behind]
+    return last if last and losses else list(dict.fromkeys([*last, *unread(computed)]))
 
 
 def open_engine(options: argparse.Namespace) -> Engine:
@@ -109,7 +111,8 @@ def open_engine(options: argparse.Namespace) -> Engine:
             f"--{name.replace('_', '-')}" for name in _BUILD_OPTIONS if getattr(options, name)
         ]:
             raise SameDiffError(
-                f"{options.model} is built already, so {given[0]} cannot apply. Build from the graph again."
+                f"{options.model} is built already, so {given[0]} cannot apply. "
+                "Build from the graph again."
             )
         return Engine.load(options.model)
     sd, outputs = open_graph(options)
@@ -136,11 +139,7 @@ def open_engine(options: argparse.Namespace) -> Engine:
 def make_feeds(engine: Engine, options: argparse.Namespace) -> dict[str, HostArray]:
     """The given inputs, and random ones for the rest, in the given or the usual shapes."""
     inputs = {each.name: each for each in engine.bindings if each.is_input}
-    if not 0 <= options.profile < engine.num_optimization_profiles:
-        raise SameDiffError(
-            f"There is no profile {options.profile}; the engine has {engine.num_optimization_profiles}."
-        )
-    sizes = {name: bounds.opt for name, bounds in engine.profiles[options.profile].items()}
+    sizes = at_bound(engine.profiles[engine._plan.profile_index(options.profile)], "opt")
     sizes |= parse_shapes(options.shapes)
     feeds, rng = load_inputs(options.input, list(inputs)), np.random.default_rng(abs(options.seed))
     for name in (sizes.keys() | feeds.keys()) - inputs.keys():

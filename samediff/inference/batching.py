@@ -1,81 +1,98 @@
 """Serves any batch size with a few executables, by padding each request and cutting its result."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
-import numpy as np
 
+from samediff.compiler.device import on_gpu
 from samediff.errors import SameDiffError, suggest
-from samediff.graph.data import AnyArray
+from samediff.graph.rewrite import Variables
 from samediff.inference.independence import output_batch_axes
+from samediff.inference.padding import Padding
 from samediff.inference.plan import Plan
-from samediff.inference.profiles import Setting
+from samediff.inference.profiles import Setting, at_bound
+
+# Padding on a GPU takes two small programs for each size, so a wide range cannot have them all.
+_MOST_DEVICE_PADDINGS = 128
 
 
 class Batching:
     """Where an engine's batch dim is, and the sizes that are compiled for each profile."""
 
-    def __init__(self, plan: Plan, dim: str) -> None:
+    def __init__(self, plan: Plan, dim: str, was_checked: bool) -> None:
         fed = [x for x in plan.signature.placeholders if x.name not in plan.inputs.shape_inputs]
-        self.input_axes = {x.name: x.shape.index(dim) for x in fed if dim in x.shape}
-        if not self.input_axes:
-            names = {each for x in fed for each in x.shape if isinstance(each, str)}
-            raise SameDiffError(
-                f"No input has a dim named {dim!r}. {suggest(str(dim), sorted(names))}"
-            )
+        self._plan = plan
+        self._axes = {x.name: x.shape.index(dim) for x in fed if dim in x.shape}
+        if not isinstance(dim, str) or not self._axes:
+            names = sorted({each for x in fed for each in x.shape if isinstance(each, str)})
+            raise SameDiffError(f"No input has a dim named {dim!r}. {suggest(str(dim), names)}")
         if plan.settings.profiles is None:
             raise SameDiffError("batch_dim needs profiles, which give the range of batch sizes.")
-        self._axis_by_position = [self.input_axes.get(x.name) for x in plan.signature.placeholders]
-        self.sizes = []
+        self._sizes = []
         for profile in plan.profiles:
             least, usual, most = (
-                self.size_of({k: v[i] for k, v in profile.items()}) for i in range(3)
+                self._size_of(at_bound(profile, b)) for b in ("min", "opt", "max")
             )
             powers = (1 << n for n in range(most.bit_length()))
-            self.sizes.append(sorted({usual, most, *(size for size in powers if least <= size)}))
-        usual_setting = {name: bounds.opt for name, bounds in plan.profiles[0].items()}
-        self.output_axes = output_batch_axes(
-            plan, self.input_axes, lambda n: self.resized(usual_setting, n)
+            self._sizes.append(sorted({usual, most, *(size for size in powers if least <= size)}))
+        first = at_bound(plan.profiles[0], "opt")
+        self._input_axes = [self._axes.get(x.name) for x in plan.signature.placeholders]
+        self._output_axes = output_batch_axes(
+            plan,
+            self._axes,
+            lambda size: self.resized(first, size),
+            largest=max(map(max, self._sizes)),
+            run_ops=not was_checked,
         )
+        self._on_device: dict[Hashable, Padding] = {}
 
-    def size_of(self, setting: Setting) -> int:
-        """The batch size of a setting."""
-        return int(max(setting[name][axis] for name, axis in self.input_axes.items()))
+    def settings(self) -> Iterator[Setting]:
+        """The sizes to compile: a few batch sizes of each profile, with its other dims at `opt`."""
+        for profile, sizes in zip(self._plan.profiles, self._sizes, strict=True):
+            yield from (self.resized(at_bound(profile, "opt"), size) for size in sizes)
 
     def resized(self, setting: Setting, size: int) -> Setting:
         """`setting` with another batch size."""
-        axes = self.input_axes
+        axes = self._axes
         return {
             k: (*v[: axes[k]], size, *v[axes[k] + 1 :]) if k in axes else v
             for k, v in setting.items()
         }
 
-    def compiled_size(self, profile: int, size: int) -> int:
-        """The smallest compiled size that holds `size` rows."""
-        return next(each for each in self.sizes[profile] if each >= size)
+    def padding(self, profile: int, setting: Setting) -> Padding | None:
+        """The way to the smallest of the profile's sizes that holds a request, if it is larger."""
+        size = self._size_of(setting)
+        padded = next(each for each in self._sizes[profile] if each >= size)
+        if padded == size:
+            return None
+        found = self._on_device.get((padded, *setting.values()))
+        return found or Padding(self._input_axes, self._output_axes, size, padded)
 
-    def pad(self, arrays: Sequence[AnyArray], size: int) -> list[AnyArray]:
-        """The feeds with their last row repeated, which is valid wherever the request is."""
-        return [
-            x if axis is None else _padded(x, axis, size)
-            for x, axis in zip(arrays, self._axis_by_position, strict=True)
-        ]
+    def compile_paddings(self, compiled: Iterable[tuple[Setting, Variables]]) -> None:
+        """Keeps a GPU's arrays off the host, on their way to and from these settings' outputs."""
+        if not on_gpu():
+            return
+        jobs = {}
+        for setting, outputs in compiled:
+            padded = self._size_of(setting)
+            for profile, sizes in zip(self._plan.profiles, self._sizes, strict=True):
+                least = self._size_of(at_bound(profile, "min"))
+                least = max([least, *(size + 1 for size in sizes if size < padded)])
+                for size in range(least, padded) if padded in sizes else ():
+                    request = self.resized(setting, size)
+                    jobs[padded, *request.values()] = size, padded, request, outputs
 
-    def cut(self, results: Sequence[Any], size: int) -> list[Any]:
-        """The outputs without the rows that padding added."""
-        pairs = zip(results, self.output_axes, strict=True)
-        return [y if axis is None else _first_rows(y, axis, size) for y, axis in pairs]
+        def compile_one(key: tuple[Hashable, ...]) -> None:
+            size, padded, request, outputs = jobs[key]
+            inputs = self._plan.inputs
+            pairs = zip(inputs.examples(request), inputs.placeholders, strict=True)
+            padding = Padding(self._input_axes, self._output_axes, size, padded)
+            padding.compile([jax.ShapeDtypeStruct(e.shape, x.dtype) for e, x in pairs], outputs)
+            self._on_device[key] = padding
 
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(compile_one, sorted(jobs)[:_MOST_DEVICE_PADDINGS]))
 
-def _padded(x: AnyArray, axis: int, size: int) -> AnyArray:
-    widths = [(0, size - x.shape[axis] if a == axis else 0) for a in range(x.ndim)]
-    return np.pad(np.asarray(x), widths, "edge" if x.size else "constant")
-
-
-def _first_rows(y: Any, axis: int, size: int) -> Any:
-    rows = np.asarray(y)[(slice(None),) * axis + (slice(size),)]
-    if isinstance(y, np.ndarray):
-        return rows
-    with jax.enable_x64(True):  # slicing on the device would compile for each size
-        return jax.device_put(rows)
+    def _size_of(self, setting: Setting) -> int:
+        return int(max(setting[name][axis] for name, axis in self._axes.items()))

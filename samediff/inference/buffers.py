@@ -1,48 +1,71 @@
 """Arrays in the place of TensorRT's pointers."""
 
+import copy
 import math
 import sys
 from typing import Any
 
+import jax
 import numpy as np
 
 from samediff.errors import SameDiffError
-from samediff.graph.data import AnyArray, as_array
+from samediff.graph.data import AnyArray, as_array, read_array
 from samediff.inference.plan import Binding
 
 
 def input_view(data: Any, binding: Binding, shape: tuple[int, ...]) -> AnyArray:
     """An input of `shape`, from an array of that shape or the front of a flat one."""
-    return _shaped(as_array(data, binding.dtype, f"The binding {binding.name!r}"), binding, shape)
+    what = f"The binding {binding.name!r}"
+    # torch takes a view for free, where JAX would compile.
+    array = data if _is_tensor(data) else read_array(data, what)
+    return as_array(_shaped(array, binding, shape), binding.dtype, what)
 
 
-def output_view(buffer: Any, binding: Binding, shape: tuple[int, ...]) -> AnyArray:
-    """The part of `buffer` that an output of `shape` fills."""
-    if (
-        not isinstance(buffer, np.ndarray)
-        or not buffer.flags.writeable
-        or buffer.dtype != binding.dtype
-    ):
+def output_view(buffer: Any, binding: Binding, shape: tuple[int, ...]) -> Any:
+    """The part of `buffer`, a NumPy array or a torch tensor, that an output of `shape` fills."""
+    if _is_tensor(buffer):
+        buffer, is_usable = buffer.detach(), str(buffer.dtype) == f"torch.{binding.dtype}"
+    else:
+        is_writable = isinstance(buffer, np.ndarray) and buffer.flags.writeable
+        is_usable = is_writable and buffer.dtype == binding.dtype
+    if not is_usable:
         raise SameDiffError(
-            f"The output {binding.name!r} needs a writable NumPy array of {binding.dtype}."
+            f"The output {binding.name!r} needs a writable NumPy array or a torch tensor, "
+            f"of {binding.dtype}."
         )
     return _shaped(buffer, binding, shape)
 
 
-def _shaped(array: AnyArray, binding: Binding, shape: tuple[int, ...]) -> AnyArray:
-    if array.shape == shape:
-        return array
-    if array.ndim != 1 or array.size < math.prod(shape):
-        raise SameDiffError(
-            f"The binding {binding.name!r} has shape {shape} in this context, but its array has "
-            f"shape {array.shape}. Pass that shape, or a flat array that is large enough."
-        )
-    return array[: math.prod(shape)].reshape(shape)
+def fill(buffer: Any, output: AnyArray) -> None:
+    """Copies an output into what `output_view` gave; into a tensor, from a JAX array."""
+    if isinstance(buffer, np.ndarray):
+        buffer[...] = output
+        return
+    torch = sys.modules["torch"]
+    source = torch.from_dlpack(output)
+    buffer.copy_(source)
+    if source.is_cuda:  # XLA may reuse the memory as soon as the output is dropped
+        torch.cuda.current_stream(source.device).synchronize()
 
 
 def private_copy(data: Any) -> Any:
-    """`data`, safe from what the caller does to it next."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(data, torch.Tensor):
+    """`data`, safe from what the caller does to it next, if JAX would read it in place."""
+    if _is_tensor(data):
         return data.detach().clone()
-    return data
+    is_shared = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | jax.Array)
+    return copy.deepcopy(data) if is_shared else data
+
+
+def _is_tensor(data: Any) -> bool:
+    return "torch" in sys.modules and isinstance(data, sys.modules["torch"].Tensor)
+
+
+def _shaped(array: Any, binding: Binding, shape: tuple[int, ...]) -> Any:
+    if array.shape == shape:
+        return array
+    if array.ndim != 1 or len(array) < math.prod(shape):
+        raise SameDiffError(
+            f"The binding {binding.name!r} has shape {shape} in this context, but its array has "
+            f"shape {tuple(array.shape)}. Pass that shape, or a flat array that is large enough."
+        )
+    return array[: math.prod(shape)].reshape(shape)

@@ -44,7 +44,7 @@ def compare(
     results: dict[str, HostArray],
     per_layer: bool,
 ) -> dict[str, Deviation]:
-    """The deviations of the engine's `results`; with `per_layer`, those of each node before them."""
+    """The deviations of the engine's `results`; with `per_layer`, of each node before them."""
     program = plan.signature.specialise(arrays)
     outputs = optimise(program.outputs, plan.options.disabled_passes, PORTABLE)
     fed: dict[SDVariable, Any] = dict(zip(plan.signature.placeholders, arrays, strict=True))

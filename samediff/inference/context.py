@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,12 +16,19 @@ from samediff.graph.types import as_int, is_concrete
 from samediff.graph.variable import Feeds
 from samediff.inference.buffers import input_view, output_view, private_copy
 from samediff.inference.errors import EngineError, ErrorCode, ErrorRecorder, recorded
-from samediff.inference.plan import Binding, with_minus_one
-from samediff.inference.profiles import Setting
+from samediff.inference.plan import Binding
+from samediff.inference.profiles import Setting, with_minus_one
 from samediff.inference.request import Request
 
 if TYPE_CHECKING:
     from samediff.inference.engine import Engine
+
+
+class _Expected(threading.local):
+    """The sizes that this thread has set since its last run."""
+
+    def __init__(self) -> None:
+        self.sizes: Setting = {}
 
 
 class ExecutionContext:
@@ -33,9 +40,9 @@ class ExecutionContext:
     Attributes:
         name: Any label.
         strict: Whether to refuse shapes that would need a compile.
-        profiler: Gets `report_layer_time(name, ms)` for each fused layer. Runs wait while it is set.
+        profiler: Gets `report_layer_time(name, ms)` for each fused layer. Runs then wait.
         enqueue_emits_profile: Whether each run reports, or only `report_to_profiler`.
-        debug_sync: Whether to run node by node, wait for each and log it to the "samediff" logger.
+        debug_sync: Whether to run node by node, and log each to the "samediff" logger at INFO.
         error_recorder: Where errors go instead of being raised; at first, the engine's.
     """
 
@@ -46,6 +53,7 @@ class ExecutionContext:
         self.error_recorder: ErrorRecorder | None = engine.error_recorder
         self._engine, self._plan, self._profile = engine, engine._plan, profile
         self._setting: Setting = {}  # replaced, never changed, so that threads see a whole one
+        self._expected = _Expected()
         self._memory_budget: int | None = None
         self._last_times: list[tuple[str, float]] | None = None
         self._compile_count, self._closed = 0, False
@@ -75,13 +83,13 @@ class ExecutionContext:
     @recorded(False)
     def execute_v2(self, bindings: Sequence[Any]) -> bool:
         """Runs on one array per binding, in the shapes that were set, and fills the outputs."""
-        self._start_v2(bindings)._finish(on_device=False)
+        self._start_v2(bindings, copy=False)._finish(on_device=False)
         return True
 
     @recorded()
     def enqueue_v2(self, bindings: Sequence[Any]) -> Request:
         """As `execute_v2`, but returns at once; `result()` fills the outputs."""
-        return self._start_v2(bindings)
+        return self._start_v2(bindings, copy=True)
 
     # Shapes
 
@@ -89,7 +97,7 @@ class ExecutionContext:
     def set_binding_dimensions(self, binding: str | int, dims: Sequence[int]) -> bool:
         """Sets an input's shape, which must be within the profile."""
         found = self._input(binding)
-        if found.is_shape_input and with_minus_one(tuple(dims)) != found.shape:
+        if found.is_shape_input and not np.array_equal(dims, found.shape):
             raise SameDiffError(f"{found.name!r} is a shape input. Use set_input_shape_binding.")
         return found.is_shape_input or self._set(found, dims)
 
@@ -118,9 +126,10 @@ class ExecutionContext:
     def get_shape_binding(self, binding: str | int) -> tuple[int, ...]:
         """The values of a shape input, or of an output that is computed from shapes alone."""
         found, setting = self._binding(binding), self._setting
-        self._require(setting, [found.name] if found.is_shape_input else self._plan.inputs.dynamic)
         if found.is_shape_input:
+            self._require(setting, [found.name])
             return setting[found.name]
+        self._require(setting, [] if found.is_input else self._plan.inputs.dynamic)
         value = None if found.is_input else known_value(self._engine._typed_output(found, setting))
         if value is None:
             raise SameDiffError(
@@ -150,14 +159,10 @@ class ExecutionContext:
     def set_optimization_profile(self, index: int) -> bool:
         """Selects a profile. Switching forgets the shapes that were set."""
         self._check_open()
-        index, count = as_int(index, "A profile's index"), len(self._plan.profiles)
-        if not 0 <= index < count:
-            raise SameDiffError(
-                f"There is no profile {index}; the engine has profiles 0 to {count - 1}."
-            )
+        index = self._plan.profile_index(index)
         if index != self._profile:
             self._engine._hold_profile(self, index)
-            self._profile, self._setting = index, {}
+            self._profile, self._setting, self._expected = index, {}, _Expected()
         return True
 
     def set_optimization_profile_async(self, index: int, stream: object = None) -> bool:
@@ -225,6 +230,7 @@ class ExecutionContext:
         inputs.check(self._plan.profiles[profile], profile, change)
         if binding.name in inputs.dynamic:
             self._setting = self._setting | change
+            self._expected.sizes |= change
         return True
 
     def _require(self, setting: Setting, names: Sequence[str]) -> None:
@@ -240,7 +246,8 @@ class ExecutionContext:
     def _dimensions(self, binding: Binding, setting: Setting) -> tuple[int, ...]:
         if binding.is_input and binding.name in setting:
             sizes = setting[binding.name]
-            return (len(sizes),) * len(binding.shape) if binding.is_shape_input else sizes
+            is_shape = not binding.is_shape_input
+            return sizes if is_shape else self._plan.inputs.values(binding.name, sizes).shape
         if binding.is_input or len(setting) < len(self._plan.inputs.dynamic):
             return binding.shape
         return with_minus_one(self._engine._typed_output(binding, setting).shape)
@@ -269,7 +276,7 @@ class ExecutionContext:
             raise SameDiffError(f"The engine needs a feed for {missing}. Add it to the feeds.")
         return named
 
-    def _start_v2(self, arrays: Sequence[Any]) -> Request:
+    def _start_v2(self, arrays: Sequence[Any], copy: bool) -> Request:
         self._active_profile()
         bindings, setting, inputs = self._plan.bindings, self._setting, self._plan.inputs
         if not isinstance(arrays, list | tuple) or len(arrays) != len(bindings):
@@ -277,16 +284,23 @@ class ExecutionContext:
                 f"Expected a list with one array for each of {[b.name for b in bindings]}."
             )
         self._require(setting, inputs.dynamic)
-        feeds, buffers = [], []
+        if not self._expected.sizes.items() <= setting.items():
+            message = (
+                "Another thread has changed the shapes that this one set. Set them again, or give "
+                "each thread a context of its own."
+            )
+            raise EngineError(message, ErrorCode.INVALID_STATE)
+        feeds: list[AnyArray] = []
+        buffers = []
         for binding, array in zip(bindings, arrays, strict=True):
             shape = self._dimensions(binding, setting)
             if binding.is_shape_input:  # as in TensorRT, the values that were set count
-                feeds.append(input_view(setting[binding.name], binding, shape))
+                feeds.append(inputs.values(binding.name, setting[binding.name]))
             elif binding.is_input:
-                feeds.append(input_view(private_copy(array), binding, shape))
+                feeds.append(input_view(private_copy(array) if copy else array, binding, shape))
             else:
                 buffers.append(output_view(array, binding, shape))
-        request = self._start(_copies(feeds))
+        request = self._start(_copies(feeds) if copy else feeds)
         request._buffers = buffers
         return request
 
@@ -294,17 +308,17 @@ class ExecutionContext:
         engine, profile = self._engine, self._active_profile()
         route, compiled = engine._route(profile, arrays, self.strict)
         executable, weights, cut = route.executable, engine._weights, None
-        self._setting = route.setting
+        self._setting, self._expected.sizes = route.setting, {}
         self._compile_count += compiled
         if self._memory_budget is not None and executable.scratch_bytes > self._memory_budget:
             raise EngineError(
-                f"These shapes need {executable.scratch_bytes:,} bytes of scratch memory, over the budget of "
-                f"{self._memory_budget:,}. Call set_device_memory(engine.device_memory_size).",
+                f"These shapes need {executable.scratch_bytes:,} bytes of scratch memory, over "
+                f"the budget of {self._memory_budget:,}. Call "
+                "set_device_memory(engine.device_memory_size).",
                 ErrorCode.FAILED_ALLOCATION,
             )
-        if route.padding and (batching := engine._batching):
-            arrays = batching.pad(arrays, route.padding[1])
-            cut = functools.partial(batching.cut, size=route.padding[0])
+        if route.padding:
+            arrays, cut = route.padding.pad(arrays), route.padding.cut
         messages = executable.messages
         if self.debug_sync:
             results, messages = executable.run_layer_by_layer(arrays, weights)
@@ -325,6 +339,9 @@ class ExecutionContext:
         )
 
     def _report(self, times: Sequence[tuple[str, float]]) -> None:
+        if not hasattr(self.profiler, "report_layer_time"):
+            message = "A profiler needs a method report_layer_time(name, ms), as Profiler() has."
+            raise EngineError(message, ErrorCode.INVALID_CONFIG)
         for name, ms in times:
             self.profiler.report_layer_time(name, ms)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from samediff.compiler.cache import BoundedCache
-from samediff.errors import SameDiffError, first_line, suggest
+from samediff.errors import SameDiffError, suggest
 from samediff.graph import SDVariable
 from samediff.graph.data import host_copy
 from samediff.graph.feeds import check_shapes
@@ -24,10 +24,12 @@ from samediff.inference.context import ExecutionContext
 from samediff.inference.errors import EngineError, ErrorCode, ErrorRecorder, recorded
 from samediff.inference.executable import Executable
 from samediff.inference.inspector import Inspection
+from samediff.inference.padding import Padding
 from samediff.inference.plan import Binding, Plan
-from samediff.inference.profiles import Range, Setting
+from samediff.inference.profiles import Range, Setting, at_bound
 from samediff.inference.weights import Weights
 from samediff.storage.container import read_file, write_file
+from samediff.storage.documents import interpreting
 from samediff.tables import Table
 
 _REMEMBERED_SHAPES = 4096
@@ -38,7 +40,7 @@ class Route(NamedTuple):
 
     executable: Executable
     setting: Setting
-    padding: tuple[int, int] | None  # the request's batch size, and the executable's
+    padding: Padding | None
 
 
 class Engine:
@@ -55,9 +57,8 @@ class Engine:
         self.error_recorder: ErrorRecorder | None = None
         self._plan, self._reuse_code = plan, reuse_code
         self._weights = Weights({name: np.asarray(x._stored()) for name, x in plan.weights.items()})
-        self._batching = (
-            None if plan.settings.batch_dim is None else Batching(plan, plan.settings.batch_dim)
-        )
+        dim = plan.settings.batch_dim
+        self._batching = None if dim is None else Batching(plan, dim, was_checked=reuse_code)
         self._lock = threading.RLock()
         self._holders: weakref.WeakValueDictionary[int, ExecutionContext] = (
             weakref.WeakValueDictionary()
@@ -66,20 +67,21 @@ class Engine:
         self._routes: BoundedCache[tuple[Hashable, Setting, Any]] = BoundedCache(_REMEMBERED_SHAPES)
         self._late: BoundedCache[Executable] = BoundedCache(plan.options.cache_size)
         self._planned: dict[Hashable, Executable] = {}
-        for setting in self._planned_settings():
-            if (key := self._key(setting)) not in self._planned:
-                self._planned[key] = self._compile(setting)
+        batched = self._batching.settings() if self._batching else ()
+        planned = {self._key(s): s for s in (*self._at_bound("opt"), *plan.shapes, *batched)}
+        for key, setting in planned.items():
+            self._planned[key] = self._compile(setting)
+        if self._batching:
+            self._batching.compile_paddings(
+                (s, self._planned[k].outputs) for k, s in planned.items()
+            )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads an engine file, and compiles it for this device unless the cache has the code."""
         stored = read_file(path, "engine")
-        try:
+        with interpreting(str(path)):
             plan = Plan(stored.document, stored.tensors)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise SameDiffError(
-                f"{path} is a damaged engine file ({first_line(error)}). Build it again."
-            ) from None
         return cls(plan, reuse_code=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -87,7 +89,9 @@ class Engine:
         with self._lock:
             write_file(path, "engine", *self._plan.encoded())
             for executable in self._planned.values():
-                executable.persist(self._weights)
+                # Code from the cache is there already, and XLA cannot write it out again whole.
+                if executable.was_compiled:
+                    executable.persist(self._weights)
 
     def create_execution_context(self, *, strict: bool = False) -> ExecutionContext:
         """A new context. A `strict` one refuses shapes that would need a compile."""
@@ -145,7 +149,7 @@ class Engine:
 
     @property
     def device_memory_size(self) -> int:
-        """The most scratch bytes that a run needs. Asking compiles each profile's largest shapes."""
+        """The most scratch bytes that a run needs. Asking compiles each profile's `max`."""
         for setting in self._at_bound("max"):
             self._executable(self._key(setting), setting, strict=False)
         return max((each.scratch_bytes for each in self._executables()), default=0)
@@ -163,7 +167,7 @@ class Engine:
         self, feeds: Feeds, per_layer: bool = False, profile: int = 0
     ) -> dict[str, comparison.Deviation]:
         """The error of each output against exact float32; with `per_layer`, of each node too."""
-        context = ExecutionContext(self, profile, strict=False)
+        context = ExecutionContext(self, self._plan.profile_index(profile), strict=False)
         context.error_recorder = None
         results = context.execute(feeds)
         return comparison.compare(
@@ -176,7 +180,7 @@ class Engine:
         return list(self._plan.weights) if self._plan.settings.refittable else []
 
     @recorded(False)
-    def refit(self, weights: Mapping[str, Any] | Graph) -> bool:
+    def refit(self, weights: Mapping[Any, Any] | Graph) -> bool:
         """Swaps weights, by name or all of a graph's, at once and with no compile."""
         own = self._plan.weights
         if not self._plan.settings.refittable:
@@ -184,11 +188,13 @@ class Engine:
                 "The engine cannot be refitted. Build it with refittable=True.",
                 ErrorCode.INVALID_CONFIG,
             )
-        given = (
-            {name: weights[name].value for name in own} if isinstance(weights, Graph) else weights
-        )
+        if isinstance(weights, Graph):
+            weights = {name: weights[name].value for name in own}
+        if not isinstance(weights, Mapping):
+            raise SameDiffError("refit takes a dict from a weight's name to its data, or a graph.")
         changes = {}
-        for name, data in given.items():
+        for key, data in weights.items():
+            name = key.name if isinstance(key, SDVariable) else key
             if name not in own:
                 raise SameDiffError(f"The engine has no weight {name!r}. {suggest(str(name), own)}")
             changes[name] = host_copy(
@@ -208,11 +214,13 @@ class Engine:
         return True
 
     def _table(self) -> Table:
-        rows = [
-            (str(b.position), b.name, "input" if b.is_input else "output", b.dtype.name, str(b.shape),
-             "; ".join("..".join(map(str, p[b.name])) for p in self._plan.profiles if b.is_input and b.name in p))
-            for b in self.bindings
-        ]  # fmt: skip
+        def row(b: Binding) -> list[str]:
+            ranges = (p[b.name] for p in self._plan.profiles if b.is_input and b.name in p)
+            bounds = "; ".join("..".join(map(str, each)) for each in ranges)
+            role = "shape input" if b.is_shape_input else "input" if b.is_input else "output"
+            return [str(b.position), b.name, role, b.dtype.name, str(b.shape), bounds]
+
+        rows = [row(binding) for binding in self.bindings]
         header = ("Index", "Binding", "Role", "Type", "Shape", "Profiles (min..opt..max)")
         return Table(header, rows, f"{self.precision}, {len(self._executables())} executables")
 
@@ -257,27 +265,30 @@ class Engine:
         if (executable := self._planned.get(key)) is not None:
             return Route(executable, setting, padding), False
         compiled_for = (
-            self._batching.resized(setting, padding[1]) if self._batching and padding else setting
+            self._batching.resized(setting, padding.padded)
+            if self._batching and padding
+            else setting
         )
         executable, compiled = self._executable(key, compiled_for, strict)
         return Route(executable, setting, padding), compiled
 
     def _plot(
         self, profile: int, arrays: Sequence[Any]
-    ) -> tuple[Hashable, Setting, tuple[int, int] | None]:
+    ) -> tuple[Hashable, Setting, Padding | None]:
         inputs = self._plan.inputs
         check_shapes(
             {x: tuple(array.shape) for x, array in zip(inputs.placeholders, arrays, strict=True)}
         )
         setting = inputs.setting_of(arrays)
         inputs.check(self._plan.profiles[profile], profile, setting)
-        if self._batching:
-            size = self._batching.size_of(setting)
-            if (padded := self._batching.compiled_size(profile, size)) != size and self._key(
-                setting
-            ) not in self._planned:
-                return self._key(self._batching.resized(setting, padded)), setting, (size, padded)
-        return self._key(setting), setting, None
+        key, batching = self._key(setting), self._batching
+        if (
+            batching
+            and key not in self._planned
+            and (padding := batching.padding(profile, setting))
+        ):
+            return self._key(batching.resized(setting, padding.padded)), setting, padding
+        return key, setting, None
 
     def _executable(self, key: Hashable, setting: Setting, strict: bool) -> tuple[Executable, bool]:
         if (executable := self._planned.get(key) or self._late.get(key)) is not None:
@@ -303,14 +314,4 @@ class Engine:
     def _at_bound(self, bound: str) -> list[Setting]:
         """Each profile's "opt" or "max" sizes."""
         complete = (p for p in self._plan.profiles if len(p) == len(self._plan.inputs.dynamic))
-        return [
-            {name: getattr(bounds, bound) for name, bounds in profile.items()}
-            for profile in complete
-        ]
-
-    def _planned_settings(self) -> list[Setting]:
-        settings = [*self._at_bound("opt"), *self._plan.shapes]
-        if self._batching:
-            for usual, sizes in zip(self._at_bound("opt"), self._batching.sizes, strict=True):
-                settings += [self._batching.resized(usual, size) for size in sizes]
-        return settings
+        return [at_bound(profile, bound) for profile in complete]

@@ -64,11 +64,11 @@ class ErrorRecorder:
 
     def get_error_code(self, index: int) -> ErrorCode:
         """The code of one error."""
-        return self.errors[index].code
+        return self._error(index).code
 
     def get_error_desc(self, index: int) -> str:
         """The message of one error."""
-        return str(self.errors[index])
+        return str(self._error(index))
 
     def has_overflowed(self) -> bool:
         """Whether errors were dropped for lack of room."""
@@ -78,6 +78,12 @@ class ErrorRecorder:
         """Forgets all errors."""
         with self._lock:
             self._errors, self._overflowed = [], False
+
+    def _error(self, index: int) -> EngineError:
+        errors = self.errors
+        if not -len(errors) <= as_int(index, "An error's index") < len(errors):
+            raise EngineError(f"There is no error {index}; the recorder holds {len(errors)}.")
+        return errors[index]
 
 
 def as_engine_error(error: Exception) -> EngineError:

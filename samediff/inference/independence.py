@@ -3,10 +3,11 @@
 The graph is typed for two batch sizes. A value is batched if one axis grows with the size; that
 axis may hold more per row, as after a reshape to [batch · time, features]. Ops that plainly work
 row by row are trusted, and any other op is run on both sizes to see whether its first rows agree.
+The largest size is typed too, since a slice or a comparison may bite only above some size.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -29,6 +30,10 @@ from samediff.ops.elementwise import Elementwise
 from samediff.ops.linalg.products import Product
 
 _FEW, _MORE = 2, 5
+# The ranges of floats in the first rows and in the rest, for each trial. Many ops are defined only
+# on the first range, and unlike rows show up an influence that like rows would hide.
+_POSITIVE, _UNIT, _WIDE = (0.5, 2), (-1, 1), (-8, 8)
+_TRIALS = ((_POSITIVE, _POSITIVE), (_POSITIVE, _WIDE), (_UNIT, _UNIT), (_WIDE, _UNIT))
 
 
 class _Rows(NamedTuple):
@@ -37,17 +42,23 @@ class _Rows(NamedTuple):
 
 
 def output_batch_axes(
-    plan: Plan, input_axes: Mapping[str, int], setting_for: Callable[[int], Setting]
+    plan: Plan,
+    input_axes: Mapping[str, int],
+    setting_for: Callable[[int], Setting],
+    largest: int,
+    run_ops: bool,
 ) -> list[int | None]:
     """The batch axis of each output, or None. Raises where rows influence each other."""
-    (few, fed), (more, _) = (_typed(plan, setting_for(size)) for size in (_FEW, _MORE))
-    rows = {leaf: _Rows(input_axes[leaf.name], 1) for leaf in fed if leaf.name in input_axes}
-    _follow(few, more, rows)
-    for name, y, larger in zip(plan.settings.outputs, few, more, strict=True):
-        if (y in rows and y.shape[rows[y].axis] != _FEW * rows[y].run) or _is_size(y, larger):
-            _refuse(f"the output {name!r} does not have one row for each row of the batch")
-        if y in rows and rows[y].run != 1:
-            _refuse(f"the output {name!r} merges the batch with another dim")
+    few, fed = _typed(plan, setting_for(_FEW))
+    for size in (_MORE, largest) if largest > _MORE and run_ops else (_MORE,):
+        more, _ = _typed(plan, setting_for(size))
+        rows = {leaf: _Rows(input_axes[leaf.name], 1) for leaf in fed if leaf.name in input_axes}
+        _Comparison(size, rows, run_ops and size == _MORE).follow(few, more)
+        for name, y, larger in zip(plan.settings.outputs, few, more, strict=True):
+            if _is_size(y, larger):
+                _refuse(f"the output {name!r} follows from the batch size")
+            if y in rows and y.shape[rows[y].axis] != _FEW * rows[y].run:
+                _refuse(f"the output {name!r} merges the batch with an earlier dim")
     return [rows[y].axis if y in rows else None for y in few]
 
 
@@ -74,61 +85,72 @@ def _refuse(reason: str) -> NoReturn:
 
 def _is_size(few: SDVariable, more: SDVariable) -> bool:
     """Whether it is a number that follows from the batch size."""
-    return (
-        few._static
-        and few.shape == more.shape
-        and not np.array_equal(known_value(few), known_value(more))
-    )  # type: ignore[arg-type]
+    if few is more or not few._static or few.shape != more.shape:
+        return False
+    a, b = known_value(few), known_value(more)
+    return a is not None and b is not None and not np.array_equal(a, b, equal_nan=True)
 
 
-def _follow(few: Variables, more: Variables, rows: dict[SDVariable, _Rows]) -> None:
-    ops, larger_ops = sorted_ops(few), sorted_ops(more)
-    if list(map(type, ops)) != list(map(type, larger_ops)):
-        _refuse("the batch size decides which branch of the graph runs")
-    for op, larger in zip(ops, larger_ops, strict=True):
-        grown = [
-            [a for a in range(y.ndim) if y.shape[a] != z.shape[a]]
-            for y, z in zip(op.outputs, larger.outputs, strict=True)
-        ]
-        if op.reads_only_shapes or (op.outputs[0]._static and not any(grown)):
-            continue
+class _Comparison:
+    """Walks a graph at two batch sizes, and notes in `rows` where each value has the batch."""
+
+    def __init__(self, size: int, rows: dict[SDVariable, _Rows], run_ops: bool) -> None:
+        self.size, self.rows, self.run_ops = size, rows, run_ops
+        self._tried: set[Hashable] = set()
+
+    def follow(self, few: Variables, more: Variables) -> None:
+        ops, larger_ops = sorted_ops(few), sorted_ops(more)
+        if list(map(type, ops)) != list(map(type, larger_ops)):
+            _refuse("the batch size decides which branch of the graph runs")
+        for op, larger in zip(ops, larger_ops, strict=True):
+            self._follow_op(op, larger)
+
+    def _follow_op(self, op: DynamicCustomOp, larger: DynamicCustomOp) -> None:
+        rows, outputs = self.rows, list(zip(op.outputs, larger.outputs, strict=True))
+        if any(y.ndim != z.ndim for y, z in outputs):
+            _refuse(f"the batch size decides the rank of the {op}")
+        grown = [[a for a in range(y.ndim) if y.shape[a] != z.shape[a]] for y, z in outputs]
+        is_static = op.outputs[0]._static
+        if (is_static or op.reads_only_shapes) and not any(grown):
+            return
         deciders = op.shape_deciding_inputs()
-        if any(
-            i not in deciders and _is_size(*pair)
-            for i, pair in enumerate(zip(op.args, larger.args, strict=True))
-        ):
-            _refuse(f"the {op} uses the batch size as a number")
+        for i, pair in enumerate(zip(op.args, larger.args, strict=True)):
+            if i not in deciders and _is_size(*pair):
+                _refuse(f"the {op} uses the batch size as a number")
         batched = [arg for arg in op.args if arg in rows]
         if isinstance(op, BodyOp):
-            _follow_bodies(op, larger, rows)
-        for y, z, axes in zip(op.outputs, larger.outputs, grown, strict=True):
-            is_even = (
-                len(axes) == 1
-                and concrete(y.shape)[axes[0]] * _MORE == concrete(z.shape)[axes[0]] * _FEW
-            )
-            if is_even:
+            self._follow_bodies(op, larger)
+        for (y, z), axes in zip(outputs, grown, strict=True):
+            few, more = concrete(y.shape), concrete(z.shape)
+            if len(axes) == 1 and few[axes[0]] * self.size == more[axes[0]] * _FEW:
                 rows[y] = _Rows(axes[0], _run_length(op, y, axes[0], batched, rows))
             elif axes or (batched and not op.bodies):
                 _refuse(f"the {op} combines the rows of the batch")
-        if (
-            batched
-            and not op.bodies
-            and not _is_row_wise(op, batched, rows)
-            and not _agrees(op, larger, rows)
-        ):
-            _refuse(f"the {op} lets the rows of the batch influence each other")
+        is_in_doubt = (batched or is_static) and not op.bodies and not op.reads_only_shapes
+        if is_in_doubt and self.run_ops and not _is_row_wise(op, batched, rows):
+            self._try(op, larger)
 
+    def _follow_bodies(self, op: BodyOp, larger: DynamicCustomOp) -> None:
+        if isinstance(op, Scan) and op.carries and _is_size(op.args[0], larger.args[0]):
+            _refuse(f"the {op} carries values from one row of the batch to the next")
+        for name, body in op.bodies.items():
+            for inner, outer in zip(body.inputs, op.operands, strict=True):
+                layout = self.rows.get(outer)
+                if layout and (axis := layout.axis - (outer.ndim - inner.ndim)) >= 0:
+                    self.rows[inner] = layout._replace(axis=axis)
+            self.follow(body.outputs, larger.bodies[name].outputs)
+            if any(map(_is_size, body.outputs, larger.bodies[name].outputs)):
+                _refuse(f"the {op} uses the batch size as a number")
 
-def _follow_bodies(op: BodyOp, larger: DynamicCustomOp, rows: dict[SDVariable, _Rows]) -> None:
-    for name, body in op.bodies.items():
-        for inner, outer in zip(body.inputs, op.operands, strict=True):
-            if outer in rows:
-                axis = rows[outer].axis - (outer.ndim - inner.ndim)
-                if axis >= 0:
-                    rows[inner] = rows[outer]._replace(axis=axis)
-                elif isinstance(op, Scan) and op.carries:
-                    _refuse(f"the {op} carries values from one row of the batch to the next")
-        _follow(body.outputs, larger.bodies[name].outputs, rows)
+    def _try(self, op: DynamicCustomOp, larger: DynamicCustomOp) -> None:
+        def facts(x: SDVariable) -> Hashable:
+            known = known_value(x)
+            return x.dtype, x.shape, self.rows.get(x), known is None or hash(known.tobytes())
+
+        if (key := (op.key, *map(facts, (*op.args, *larger.args)))) not in self._tried:
+            self._tried.add(key)
+            if not _agrees(op, larger, self.rows):
+                _refuse(f"the {op} gives a row a result that depends on the rest of the batch")
 
 
 def _run_length(
@@ -160,41 +182,45 @@ def _is_row_wise(op: DynamicCustomOp, batched: Variables, rows: Mapping[SDVariab
         )
         return all(letter in op.subscripts.out for letter in letters)
     if isinstance(op, Windowed):
-        return len(batched) == 1 and op.args[0] in rows and rows[op.args[0]].axis == 0
+        return len(batched) == 1 and batched[0] is op.args[0] and rows[batched[0]].axis == 0
     return isinstance(op, Elementwise | Reshape | Transpose)
 
 
 def _agrees(op: DynamicCustomOp, larger: DynamicCustomOp, rows: Mapping[SDVariable, _Rows]) -> bool:
     rng = np.random.default_rng(0)
 
-    def first_rows(array: HostArray, x: SDVariable) -> HostArray:
-        if x not in rows:
-            return array
+    def is_first(x: SDVariable, shape: Sequence[int]) -> HostArray:
         axis, run = rows[x]
-        keep = np.arange(array.shape[axis]) // run % _MORE < _FEW
-        return np.compress(keep, array, axis)
+        return np.asarray(np.arange(shape[axis]) // run % _MORE < _FEW)
 
-    def sample(x: SDVariable) -> HostArray:
+    def first_rows(array: HostArray, x: SDVariable) -> HostArray:
+        return np.compress(is_first(x, array.shape), array, rows[x].axis) if x in rows else array
+
+    def sample(x: SDVariable, low: float, high: float) -> HostArray:
         shape = concrete(x.shape)
-        data = rng.uniform(0.5, 2, shape) if x.dtype in FLOATS else rng.integers(-1, 2, shape)
+        data = rng.uniform(low, high, shape) if x.dtype in FLOATS else rng.integers(-1, 2, shape)
         return np.asarray(data).astype(x.dtype)
 
     def given(args: Sequence[SDVariable], otherwise: Sequence[HostArray]) -> list[HostArray]:
-        return [
-            other if (known := known_value(x)) is None else known
-            for x, other in zip(args, otherwise, strict=True)
-        ]
+        pairs = zip(map(known_value, args), otherwise, strict=True)
+        return [other if known is None else known for known, other in pairs]
 
-    large = given(larger.args, [sample(x) for x in larger.args])
-    small = given(op.args, [first_rows(array, x) for array, x in zip(large, op.args, strict=True)])
-    results = zip(op.outputs, compute(op, small), compute(larger, large), strict=True)
-    return all(
-        np.allclose(
-            a.astype(float),
-            first_rows(b, y).astype(float),
-            1e-4 if y.dtype.itemsize > 2 else 1e-2,
-            1e-5,
-            equal_nan=True,
-        )
-        for y, a, b in results
-    )
+    def mixed(x: SDVariable, z: SDVariable, ranges: Sequence[tuple[float, float]]) -> HostArray:
+        first = is_first(x, concrete(z.shape)).reshape(-1, *[1] * (x.ndim - rows[x].axis - 1))
+        return np.where(first, sample(z, *ranges[0]), sample(z, *ranges[1]))
+
+    large = [sample(x, *_POSITIVE) for x in larger.args]
+    for ranges in _TRIALS:
+        drawn = zip(op.args, larger.args, large, strict=True)
+        large = given(larger.args, [mixed(x, z, ranges) if x in rows else a for x, z, a in drawn])
+        small = given(op.args, list(map(first_rows, large, op.args)))
+        results = zip(op.outputs, compute(op, small), compute(larger, large), strict=True)
+        if not all(_is_close(a, first_rows(b, y)) for y, a, b in results):
+            return False
+    return True
+
+
+def _is_close(a: HostArray, b: HostArray) -> bool:
+    tolerance = 0 if a.dtype not in FLOATS else 1e-5 if a.dtype.itemsize > 2 else 1e-2
+    a, b = a.astype(float), b.astype(float)
+    return np.allclose(a, b, 0, tolerance * np.abs(a[np.isfinite(a)]).max(initial=0), True)

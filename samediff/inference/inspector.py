@@ -46,7 +46,10 @@ class Inspection:
             (each.name, each.kind, ", ".join(each.ops), ", ".join(each.nodes))
             for each in self.layers
         ]
-        footer = f"{len(rows)} layers, {self.scratch_bytes:,} bytes of scratch memory, XLA options: {self.xla_options or 'none'}"
+        footer = (
+            f"{len(rows)} layers, {self.scratch_bytes:,} bytes of scratch memory, "
+            f"XLA options: {self.xla_options or 'none'}"
+        )
         return Table(("Layer", "Kind", "Ops", "Nodes"), rows, footer)
 
     def __repr__(self) -> str:

@@ -1,5 +1,6 @@
 """What an engine is made from, and what its file holds: a graph, weights and settings."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,11 +11,11 @@ from samediff.compiler.passes import PORTABLE, optimise
 from samediff.compiler.precision import is_pinned_by
 from samediff.compiler.specialise import Program, Signature
 from samediff.errors import SameDiffError, choice, suggest
-from samediff.graph import DType, SDVariable, Shape, VariableType
+from samediff.graph import DType, SDVariable, VariableType
 from samediff.graph.rewrite import Variables
 from samediff.graph.traversal import leaves, nested_ops
-from samediff.graph.types import HostArray, as_dtype
-from samediff.inference.profiles import Inputs
+from samediff.graph.types import HostArray, as_dtype, as_int
+from samediff.inference.profiles import Inputs, Setting, with_minus_one
 from samediff.ops.namespaces import OpGraph
 from samediff.storage.graphs import decode, encode
 
@@ -30,11 +31,6 @@ class Binding(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     is_shape_input: bool
-
-
-def with_minus_one(shape: Shape) -> tuple[int, ...]:
-    """A shape as TensorRT writes it."""
-    return tuple(dim if isinstance(dim, int) else -1 for dim in shape)
 
 
 @dataclass(frozen=True)
@@ -82,7 +78,9 @@ class Plan:
             )
         # An empty profile accepts every shape.
         self.profiles = [{}] if given is None else [self.inputs.profile(each) for each in given]
-        self.shapes = [self.inputs.setting(each) for each in settings.shapes]
+        if not isinstance(settings.shapes, list | tuple):
+            raise SameDiffError("shapes is a list of dicts: [{'x': (1, 3)}, {'x': (8, 3)}].")
+        self.shapes = [self._in_a_profile(self.inputs.setting(each)) for each in settings.shapes]
         self.weights = {x.name: x for x in leaves(self.outputs) if x.kind is VariableType.VARIABLE}
         named = [
             *((x.name, x) for x in declared),
@@ -110,13 +108,29 @@ class Plan:
                 raise SameDiffError(
                     f"The engine has no node or scope {name!r} to pin. {suggest(name, nodes)}"
                 )
-        stand_ins = {source: leaf for leaf, source in program.leaves().items()}
-        inputs = [stand_ins[x] for x in sd.variables(VariableType.PLACEHOLDER) if x in stand_ins]
         optimised = optimise(program.outputs, settings.disabled_passes, PORTABLE)
+        stand_ins = {x: leaf for leaf, x in program.with_outputs(optimised).leaves().items()}
+        inputs = [stand_ins[x] for x in sd.variables(VariableType.PLACEHOLDER) if x in stand_ins]
         for source, leaf in stand_ins.items():
             if source.kind is VariableType.VARIABLE:
                 leaf._array = source.value
         return cls(*_encoded(optimised, inputs, settings))
+
+    def profile_index(self, index: int) -> int:
+        """`index`, if there is such a profile."""
+        index, last = as_int(index, "A profile's index"), len(self.profiles) - 1
+        if not 0 <= index <= last:
+            raise SameDiffError(
+                f"There is no profile {index}; the engine has profiles 0 to {last}."
+            )
+        return index
+
+    def _in_a_profile(self, setting: Setting) -> Setting:
+        for number, profile in enumerate(self.profiles):
+            with contextlib.suppress(SameDiffError):
+                self.inputs.check(profile, number, setting)
+                return setting
+        raise SameDiffError(f"The shapes {setting} are in no profile. Drop them, or widen one.")
 
     def encoded(self) -> tuple[dict[str, Any], Mapping[str, HostArray]]:
         """The contents of the engine's file."""

@@ -1,5 +1,6 @@
 """Optimisation profiles: the shapes, and the values of shape inputs, that an engine accepts."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +11,7 @@ from samediff.errors import SameDiffError, suggest
 from samediff.graph import SDVariable
 from samediff.graph.data import as_array
 from samediff.graph.feeds import check_shapes
-from samediff.graph.types import as_int, concrete, is_concrete
+from samediff.graph.types import HostArray, Shape, as_int, concrete, is_concrete
 
 # For each input, its shape; or, for an input whose values decide shapes, those values.
 Sizes: TypeAlias = tuple[Any, ...]
@@ -28,10 +29,26 @@ class Range(NamedTuple):
 Profile: TypeAlias = dict[str, Range]
 
 
+def at_bound(profile: Profile, bound: str) -> Setting:
+    """A profile's "min", "opt" or "max" sizes."""
+    return {name: getattr(bounds, bound) for name, bounds in profile.items()}
+
+
 class Described(NamedTuple):
     """Stands for a feed of which only the shape matters."""
 
     shape: tuple[int, ...]
+
+
+def with_minus_one(shape: Shape) -> tuple[int, ...]:
+    """A shape as TensorRT writes it."""
+    return tuple(dim if isinstance(dim, int) else -1 for dim in shape)
+
+
+def _can_hold(x: SDVariable, count: int) -> bool:
+    dims = with_minus_one(x.shape)
+    known = math.prod(dim for dim in dims if dim != -1)
+    return count == known if -1 not in dims else dims.count(-1) == 1 and count % (known or 1) == 0
 
 
 class Inputs:
@@ -60,15 +77,13 @@ class Inputs:
         """A shape for `x`, or its values if it is a shape input, from what the user wrote."""
         if x.name in self.shape_inputs:
             values = np.asarray(as_array(given, x.dtype, f"The values for {x.name!r}"))
-            if x.ndim > 1 or (is_concrete(x.shape) and values.size != np.prod(concrete(x.shape))):
-                raise SameDiffError(
-                    f"The shape input {x} cannot take the values {values.tolist()}."
-                )
-            return tuple(values.ravel().tolist())
+            return tuple(self.values(x.name, tuple(values.ravel().tolist())).ravel().tolist())
         if not isinstance(given, Sequence | np.ndarray) or isinstance(given, str):
             raise SameDiffError(f"Expected a shape for {x.name!r}, but got {given!r}.")
         shape = tuple(as_int(dim, f"A dim of {x.name!r}", 0) for dim in given)
         check_shapes({x: shape})
+        if math.prod(dim or 1 for dim in shape) >= 2**56:
+            raise SameDiffError(f"The shape {shape} of {x.name!r} is too large for any device.")
         return shape
 
     def setting(self, given: Mapping[Any, Any]) -> Setting:
@@ -88,10 +103,17 @@ class Inputs:
             if x.name in self.dynamic
         }
 
+    def values(self, name: str, sizes: Sizes) -> HostArray:
+        """The feed of a shape input."""
+        x = self.by_name[name]
+        if not _can_hold(x, len(sizes)):
+            raise SameDiffError(f"The shape input {x} cannot take the values {list(sizes)}.")
+        return np.array(sizes, x.dtype).reshape(with_minus_one(x.shape))
+
     def examples(self, setting: Setting) -> list[Any]:
         """Stand-ins for feeds of these sizes, enough to specialise a program."""
         return [
-            np.array(setting[x.name], x.dtype).reshape((-1,) * x.ndim)
+            self.values(x.name, setting[x.name])
             if x.name in self.shape_inputs
             else Described(setting[x.name] if x.name in setting else concrete(x.shape))
             for x in self.placeholders
@@ -112,6 +134,9 @@ class Inputs:
                 raise SameDiffError(
                     f"The profile of {x.name!r} needs min <= opt <= max, but has {tuple(found)}."
                 )
+        shaped = {name: bounds for name, bounds in profile.items() if name not in self.shape_inputs}
+        for bound in Range._fields:
+            check_shapes({self.by_name[k]: v for k, v in at_bound(shaped, bound).items()})
         return {name: profile[name] for name in self.dynamic}
 
     def _resolved(self, given: Mapping[Any, Any], what: str) -> list[tuple[SDVariable, Any]]:
@@ -134,6 +159,7 @@ class Inputs:
                 if not least <= size <= most:
                     place = f"Entry {axis}" if name in self.shape_inputs else f"Axis {axis}"
                     raise SameDiffError(
-                        f"{place} of the input {name!r} is {size}, outside the range {least}..{most} of "
-                        f"profile {number}. Select another profile, or build with a wider one."
+                        f"{place} of the input {name!r} is {size}, outside the range "
+                        f"{least}..{most} of profile {number}. Select another profile, or build "
+                        "with a wider one."
                     )

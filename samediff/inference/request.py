@@ -8,11 +8,16 @@ import numpy as np
 
 from samediff.compiler.lowering import raise_fault
 from samediff.errors import SameDiffError
+from samediff.inference.buffers import fill
 from samediff.inference.errors import EngineError, ErrorCode, ErrorRecorder, recorded
 
 
 class Request:
-    """The handle that `enqueue` gives. Errors of the run itself surface in `result`."""
+    """The handle that `enqueue` gives. Errors of the run itself surface in `result`.
+
+    Attributes:
+        error_recorder: Where those errors go instead of being raised; at first, the context's.
+    """
 
     __slots__ = (
         "_buffers",
@@ -40,19 +45,21 @@ class Request:
 
     def done(self) -> bool:
         """Whether the device has finished, so that `result` will not wait for it."""
-        return all(array.is_ready() for array in (*self._outputs, self._fault) if array is not None)
+        return all(array.is_ready() for array in jax.tree.leaves((self._outputs, self._fault)))
 
     @recorded()
     def result(self, on_device: bool = False) -> dict[str, Any]:
         """Waits, and gives the outputs by name: NumPy arrays, or with `on_device` JAX arrays.
 
-        After `enqueue_v2`, this is when the output arrays are filled.
+        After `enqueue_v2`, it fills the output arrays now, and gives those.
         """
         return self._finish(on_device)
 
     def _finish(self, on_device: bool) -> dict[str, Any]:
         outputs: list[Any] = self._outputs
         fault = self._fault
+        if self._buffers:
+            on_device = not all(isinstance(buffer, np.ndarray) for buffer in self._buffers)
         if self._to_host and not on_device:
             outputs, fault = self._to_host(outputs, fault)
         try:
@@ -63,5 +70,5 @@ class Request:
         if self._cut:
             outputs = self._cut(outputs)
         for buffer, output in zip(self._buffers, outputs, strict=False):
-            buffer[...] = output
-        return dict(zip(self._names, outputs, strict=True))
+            fill(buffer, output)
+        return dict(zip(self._names, self._buffers or outputs, strict=True))
