@@ -3,6 +3,7 @@
 import functools
 import os
 import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -47,12 +48,18 @@ def _has_chosen_the_cpu() -> bool:
 
 
 @functools.cache
-def start_cudnn() -> None:
-    """Runs one small convolution. cuDNN's first fails while a CUDA graph is being recorded.
+def start_cudnn() -> Future[None]:
+    """Runs one small convolution, as cuDNN's first fails while a CUDA graph is being recorded.
 
-    Tuning normally runs it, but code from a cache is not tuned again.
+    Tuning normally runs it, but code from a cache is not tuned again. It takes most of a second,
+    so it runs in a thread.
     """
-    if on_gpu():
-        with jax.ensure_compile_time_eval():
-            ones = jax.device_put(np.ones((8, 8, 8, 8), np.float16))
-            jax.lax.conv(ones, ones, (1, 1), "SAME").block_until_ready()
+
+    def convolve() -> None:
+        ones = jax.device_put(np.ones((8, 8, 8, 8), np.float16))
+        jax.lax.conv(ones, ones, (1, 1), "SAME").block_until_ready()
+
+    pool = ThreadPoolExecutor(1)
+    started = pool.submit(convolve)
+    pool.shutdown(wait=False)
+    return started

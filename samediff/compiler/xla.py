@@ -33,6 +33,14 @@ _CUDA_OPTIONS_WITHOUT_LOOPS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": Fal
 _CUDA_OPTIONS_WHEN_SMALL: dict[str, Any] = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 _FEW_PRODUCTS = 100
 
+# Before jax 0.12, XLA's CPU fusion of a product with a reduction gives garbage if an operand is a
+# broadcast. This keeps each product by itself.
+_CPU_WORKAROUND: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+    )
+}
+
 
 class Lowered(NamedTuple):
     """What XLA is given: a program, and the options for it."""
@@ -73,16 +81,20 @@ def _primitives(jaxpr: Jaxpr) -> Counter[str]:
     return sum(map(_primitives, subjaxprs(jaxpr)), own)
 
 
-def _cuda_options(jaxpr: Jaxpr) -> dict[str, Any]:
+def _wanted_options(jaxpr: Jaxpr, tune: bool) -> dict[str, Any]:
     counts, wanted = _primitives(jaxpr), dict(_CUDA_OPTIONS)
+    products = counts["dot_general"] + counts["conv_general_dilated"]
+    if not on_gpu():
+        return _CPU_WORKAROUND if products and jax.__version_info__ < (0, 12) else {}
+    if not tune:
+        return {}
     if not counts["scan"] + counts["while"]:
         wanted |= _CUDA_OPTIONS_WITHOUT_LOOPS
-    products = counts["dot_general"] + counts["conv_general_dilated"]
     if products <= _FEW_PRODUCTS:
         wanted |= _CUDA_OPTIONS_WHEN_SMALL
     if counts["conv_general_dilated"]:
-        start_cudnn()
-    return {name: value for name, value in wanted.items() if _is_accepted(name, value)}
+        start_cudnn().result()
+    return wanted
 
 
 @contextlib.contextmanager
@@ -106,8 +118,8 @@ def lower_function(
         traced = jax.jit(function, **jit_options).trace(*arguments)
         program = traced.lower()
     warn_of_an_idle_gpu()
-    is_tuned = options.tune_xla and on_gpu()
-    return Lowered(program, _cuda_options(traced.jaxpr.jaxpr) if is_tuned else {})
+    wanted = _wanted_options(traced.jaxpr.jaxpr, options.tune_xla)
+    return Lowered(program, {k: v for k, v in wanted.items() if _is_accepted(k, v)})
 
 
 def compile_function(

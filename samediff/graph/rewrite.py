@@ -6,9 +6,9 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from samediff.graph.context import deriving
+from samediff.graph.context import Origin, building
 from samediff.graph.op import DynamicCustomOp
-from samediff.graph.traversal import sorted_variables
+from samediff.graph.traversal import sorted_ops, sorted_variables
 from samediff.graph.variable import SDVariable
 
 Variables: TypeAlias = Sequence[SDVariable]
@@ -42,17 +42,23 @@ def translate(
     """
     given = replace or {}
     new = dict(given)
-    for variable in sorted_variables(outputs, given.__contains__, redirect):
-        op = variable.op
-        if redirect and variable in redirect:
-            new[variable] = new[redirect[variable]]
-        elif op is None:
-            new.setdefault(variable, variable)
-        elif variable not in new:
-            with deriving(op.sd, op.name, op.location):
+    order = sorted_variables(outputs, given.__contains__ if given else None, redirect)
+    outer = building.sd, building.origin
+    try:
+        for variable in order:
+            op = variable.op
+            if redirect and variable in redirect:
+                new[variable] = new[redirect[variable]]
+            elif op is None:
+                new.setdefault(variable, variable)
+            elif variable not in new:
+                # As `deriving` does, which would take most of a pass's time here.
+                building.sd, building.origin = op.sd, Origin(op.name, op.location)
                 results = translation(op, [new[arg] for arg in op.args])
-            for old, result in zip(op.outputs, results, strict=True):
-                new.setdefault(old, result)
+                for old, result in zip(op.outputs, results, strict=True):
+                    new.setdefault(old, result)
+    finally:
+        building.sd, building.origin = outer
     return new
 
 
@@ -80,6 +86,8 @@ def rewrite(
 
 def map_bodies(op: DynamicCustomOp, change: Pass) -> DynamicCustomOp:
     """`op` with `change` applied to each subgraph that it runs."""
+    if not op.bodies:
+        return op
     bodies = {name: body.with_outputs(change(body.outputs)) for name, body in op.bodies.items()}
     unchanged = all(body is op.bodies[name] for name, body in bodies.items())
     return op if unchanged else op.rebuilt(op.args, **bodies)
@@ -89,7 +97,9 @@ def everywhere(change: Pass) -> Pass:
     """A pass that applies `change` to each body, innermost first, and then to the whole."""
 
     def apply(outputs: Variables) -> Variables:
-        return change(rewrite(outputs, lambda op: map_bodies(op, apply).outputs))
+        if any(op.bodies for op in sorted_ops(outputs)):
+            outputs = rewrite(outputs, lambda op: map_bodies(op, apply).outputs)
+        return change(outputs)
 
     return apply
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from samediff.compiler import disk_cache
-from samediff.compiler.device import on_gpu
+from samediff.compiler.device import on_gpu, start_cudnn
 from samediff.compiler.lowering import Lowering
 from samediff.compiler.passes import AFTER_PRECISION, BEFORE_PRECISION, optimise
 from samediff.compiler.passes.constants import fixed_frontier
@@ -18,7 +18,7 @@ from samediff.compiler.precision import to_precision
 from samediff.compiler.specialise import Program, simplify
 from samediff.compiler.xla import Lowered, lower_function, tracing
 from samediff.graph import DynamicCustomOp, Literal, SDVariable, VariableType
-from samediff.graph.traversal import sorted_variables
+from samediff.graph.traversal import sorted_ops, sorted_variables
 from samediff.graph.types import FLOAT32, describe_type, element_count
 from samediff.inference.inspector import Layer, fused_layers
 from samediff.inference.plan import Plan
@@ -26,6 +26,7 @@ from samediff.inference.profiler import layer_times
 from samediff.inference.profiles import Setting
 from samediff.inference.transfer import host_copier
 from samediff.inference.weights import Weights
+from samediff.ops.cnn.windows import Windowed
 
 logger = logging.getLogger("samediff")
 
@@ -53,6 +54,8 @@ class Executable:
 
     def __init__(self, plan: Plan, setting: Setting, weights: Weights, reuse_code: bool) -> None:
         self.plan = plan
+        if on_gpu() and any(isinstance(op, Windowed) for op in sorted_ops(plan.outputs)):
+            start_cudnn()
         program = optimised_program(plan, setting)
         self.outputs = program.outputs
         frontier = fixed_frontier(
@@ -117,9 +120,7 @@ class Executable:
         if self._traceable is None:
             # A trace of a CUDA graph does not say which layer a kernel belongs to.
             compiled = (
-                self._lower(weights).without_cuda_graphs().compile()
-                if self.xla_options
-                else self.compiled
+                self._lower(weights).without_cuda_graphs().compile() if on_gpu() else self.compiled
             )
             # The first run loads the kernels.
             jax.block_until_ready(self._launch(compiled, self._arguments(arrays, weights)))

@@ -30,6 +30,8 @@ def prune(outputs: Variables) -> Variables:
 
 def _prune_once(outputs: Variables) -> Variables:
     live = set(sorted_variables(outputs))
+    if not any(isinstance(v.op, BodyOp) for v in live):
+        return outputs
 
     def shrink(old: DynamicCustomOp, args: Variables) -> Variables:
         op = map_bodies(with_args(old, args), prune)
