@@ -5,13 +5,17 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 # CUDA 13 needs driver 580 or later.
 EXTRA := $(if $(DRIVER),$(if $(shell test $(DRIVER) -ge 580 && echo yes),[cuda],[cuda12]))
 
-.PHONY: demo test lint format
+.PHONY: demo test test-slow lint format generate
 
 demo: .venv/installed
 	$(BIN)/samediff demo $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# The long ones: every ONNX case, downloaded models, killed runs, large files, installing.
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -21,6 +25,11 @@ lint: .venv/installed-dev
 format: .venv/installed-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+# Rewrites the files that are generated from the code.
+generate: .venv/installed-dev
+	for tool in tools/write_*.py; do PYTHONPATH=. $(BIN)/python $$tool || exit; done
+	$(BIN)/python tools/onnx_ops.py
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
