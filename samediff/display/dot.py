@@ -9,13 +9,14 @@ from samediff.display.labels import Arrow
 from samediff.tables import printable
 
 _FLOWS, _CUT, _GREY = "#1565c0", "#c62828", "#5f6b76"
+_FONT = '"Arial,Helvetica,sans-serif"'
 _LONGEST_LINE, _MOST_LINES = 60, 3
 
 _PREAMBLE = f"""digraph {{
-graph [fontname=Helvetica fontsize=10 ranksep=0.16 nodesep=0.3 pad=0.1 newrank=true]
-node [fontname=Helvetica fontsize=11 shape=box style="rounded,filled" color="{_GREY}" \
+graph [fontname={_FONT} fontsize=10 ranksep=0.16 nodesep=0.3 pad=0.1 newrank=true]
+node [fontname={_FONT} fontsize=11 shape=box style="rounded,filled" color="{_GREY}" \
 height=0.28 width=0.4 margin="0.12,0.05"]
-edge [fontname=Helvetica fontsize=9 color="{_GREY}" fontcolor="{_GREY}" arrowsize=0.6]"""
+edge [fontname={_FONT} fontsize=9 color="{_GREY}" fontcolor="{_GREY}" arrowsize=0.6]"""
 _STYLES = {
     "placeholder": 'fillcolor="#dcedc8"',
     "variable": 'fillcolor="#ffe9b8" style=filled',
@@ -29,6 +30,10 @@ _MARKS = {
     "flows": f' color="{_FLOWS}" penwidth=2.2',
     "cut": f' color="{_CUT}" style=dashed',
     None: "",
+}
+_LEGEND = {
+    "flows": f'<font color="{_FLOWS}">It flows back along the thick arrows.</font>',
+    "cut": f'<font color="{_CUT}">It is cut off from the dashed arrows.</font>',
 }
 
 
@@ -56,7 +61,9 @@ def write_dot(captions: Mapping[Box, Sequence[str]], arrows: Sequence[Arrow], no
     lines = [_PREAMBLE, *frame(list(captions), 0)]
     lines += [f"{ids[each.source]} -> {ids[each.target]} [{_arrow(each)}]" for each in arrows]
     if note:
-        lines.append(f"label=<<br/>{'<br/>'.join(_text(line, 200) for line in note.splitlines())}>")
+        used = {arrow.mark for arrow in arrows}
+        legend = [line for mark, line in _LEGEND.items() if mark in used]
+        lines.append(f"label=<<br/>{'<br/>'.join([_text(note, 4 * _LONGEST_LINE), *legend])}>")
     return "\n".join([*lines, "}\n"])
 
 

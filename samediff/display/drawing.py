@@ -14,11 +14,12 @@ from samediff.display.labels import arrows_between, caption
 from samediff.display.outline import Outline
 from samediff.errors import SameDiffError, choice
 from samediff.graph import SDVariable
-from samediff.graph.body import merge_siblings
+from samediff.graph.body import BodyOp, merge_siblings
 from samediff.graph.graph import Graph
-from samediff.graph.traversal import unread
+from samediff.graph.rewrite import Variables, merge_duplicates
+from samediff.graph.traversal import sorted_ops, unread
 from samediff.graph.types import as_int
-from samediff.tables import Table, printable
+from samediff.tables import Table
 
 _LAYOUT_SECONDS = 60
 
@@ -75,8 +76,9 @@ class Drawing:
             )
             for box, (title, *details) in self._captions.items()
         ]
-        verdict = self._note.partition("\n")[0]
-        return Table(("#", "Box", "Details", "Reads", "Gives"), rows, f"{verdict} {advice}".strip())
+        return Table(
+            ("#", "Box", "Details", "Reads", "Gives"), rows, f"{self._note} {advice}".strip()
+        )
 
     def _render(self, kind: str) -> bytes:
         program = shutil.which("dot")
@@ -113,15 +115,14 @@ def draw(
     depth = None if depth is None else as_int(depth, "depth", 0)
     pair = gradient or ()
     ends = list(dict.fromkeys([*(outputs or _ends(sd)), *pair[:1]]))
-    # A loop with several outputs is several nodes, but one loop to its reader.
-    merged, kept = merge_siblings([*ends, *pair], [*pair, *outputs])
-    outline = Outline(list(zip((end.name for end in ends), merged, strict=False)), kept)
+    joined = _with_loops_joined([*pair, *ends])
+    kept, shown = joined[: len(pair) + len(outputs)], joined[len(pair) :]
+    outline = Outline([(end.name, value) for end, value in zip(ends, shown, strict=True)], kept)
     note = ""
     if pair:
-        loss, variable = (f"'{printable(each.name)}'" for each in pair)
+        loss, variable = (each.name for each in pair)
         opening = "The" if mark_gradient(outline, kept[0], kept[1]) else "No"
-        note = f"{opening} gradient of {loss} reaches {variable}.\n"
-        note += "It flows back along blue arrows. Red dashes are cut off."
+        note = f"{opening} gradient of '{loss}' reaches '{variable}'."
     return Drawing(fold(outline.nodes, depth), note)
 
 
@@ -129,3 +130,11 @@ def _ends(sd: Graph) -> list[SDVariable]:
     """What nothing reads, and the leaves, which may be read by nothing."""
     variables = sd.variables()
     return [*unread(variables), *(v for v in variables if v.op is None and not v._static)]
+
+
+def _with_loops_joined(variables: Variables) -> Variables:
+    """A loop with several outputs is several nodes, but one loop to its reader."""
+    keys = [op.sibling_key() for op in sorted_ops(variables) if isinstance(op, BodyOp)]
+    if len(set(keys)) == len(keys):
+        return variables
+    return merge_siblings(merge_duplicates(variables))[0]

@@ -75,7 +75,8 @@ def caption(box: Box, outputs: set[str]) -> list[str]:
 
 
 def _relative(name: str, box: Box) -> str:
-    return name.removeprefix("".join(f"{f.title}/" for f in box.path if f.owner is None)) or name
+    scope = "".join(f"{frame.title}/" for frame in box.path if frame.owner is None)
+    return name.lstrip("/").removeprefix(scope) or name
 
 
 def _run_title(box: Box) -> str:
@@ -86,7 +87,7 @@ def _run_title(box: Box) -> str:
         node.path[level].title if node.path[level:] else _relative(node.value.name, box)
         for node in weights or box.nodes
     ]
-    stem = os.path.commonprefix(names)
+    stem = os.path.commonprefix(names)  # noqa: RUF071 (these are not paths)
     if not all(name == stem or name[len(stem)] in "_./" for name in names):
         stem = re.sub(r"[^_./]*$", "", stem)
     stem = stem.rstrip("_./")

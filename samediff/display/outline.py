@@ -17,6 +17,7 @@ from samediff.graph.types import FLOATS
 Mark = Literal["flows", "cut"]
 
 _PASS_THROUGH = {"identity", "check", "track_average"}
+_MADE_UP = re.compile(rf"{GENERATED}|^/.*_output_\d+$")  # by this library, or by torch's exporter
 _DERIVED = re.compile(rf"(^|/)(grad|vjp|jvp|hvp|jacobian|per_example){GENERATED}[^/]*$")
 
 
@@ -61,7 +62,7 @@ Sources = dict[SDVariable, Node | None]  # None for what is not drawn
 
 def is_named(variable: SDVariable) -> bool:
     """Whether somebody chose its name."""
-    return GENERATED not in variable.name and (variable.op is None or variable.op.listed)
+    return not _MADE_UP.search(variable.name) and (variable.op is None or variable.op.listed)
 
 
 def reach(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
@@ -195,12 +196,18 @@ class Outline:
                 if source.kind in ("variable", "constant"):
                     readers.setdefault(source, []).append(node)
         for weight, (reader, *others) in readers.items():
-            if not weight.path or reader.kind != "op" or any(o.path != reader.path for o in others):
+            if reader.kind != "op" or any(other.path != reader.path for other in others):
                 continue
-            if reader.path[-1:] == weight.path[-1:]:
+            # An imported model has scopes on its nodes, and none on its weights.
+            is_stray = not weight.path and not any(f.owner or f == GRADIENTS for f in reader.path)
+            if is_stray or reader.path[-1:] == weight.path[-1:]:
                 weight.path = reader.path
             elif not others and reader.path == weight.path[: len(reader.path)]:
                 reader.path = weight.path
+        # Each weight comes just before its first reader, so that they fold together.
+        places = {node: 2 * i for i, node in enumerate(self.nodes)}
+        places |= {weight: places[first] - 1 for weight, (first, *_) in readers.items()}
+        self.nodes.sort(key=places.__getitem__)
 
 
 def _scope_of(variable: SDVariable) -> list[str]:
@@ -212,6 +219,7 @@ def _call(op: DynamicCustomOp) -> str:
     numbers = [
         _number(arg) if i not in op.static_inputs() else None for i, arg in enumerate(op.args)
     ]
+    numbers += [op.attributes["exponent"]] if op.op_name == "integer_power" else []
     if all(number is None for number in numbers):
         return op.op_name
     return f"{op.op_name}({', '.join('·' if n is None else f'{n:.4g}' for n in numbers)})"
@@ -228,4 +236,5 @@ def _heading(op: BodyOp) -> str:
     if op.op_name != "scan":
         return op.op_name
     trips = known_dims(op.args[0])[0]
-    return "loop" + f" × {trips}" * (trips is not None) + ", reversed" * op.attributes["reverse"]
+    heading = "loop" if trips is None else f"loop × {trips}"
+    return f"{heading}, reversed" if op.attributes["reverse"] else heading
