@@ -15,8 +15,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"samediff: {message}. See `{self.prog} --help`.\n")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs one command, and gives the exit status."""
+def _parser() -> _Parser:
     parser = _Parser(prog="samediff", description="Build, run, time and inspect engines.")
     parser.add_argument("--version", action="version", version=f"samediff {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -30,7 +29,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(command=command)
         add_arguments(subparser)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command, and gives the exit status."""
+    options = _parser().parse_args(arguments)
     try:
         options.command(options)
     except (SameDiffError, OSError) as error:

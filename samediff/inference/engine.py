@@ -164,7 +164,7 @@ class Engine:
         return Inspection(executable.layers, executable.xla_options, executable.scratch_bytes)
 
     def compare(
-        self, feeds: Feeds, per_layer: bool = False, profile: int = 0
+        self, feeds: Feeds, *, per_layer: bool = False, profile: int = 0
     ) -> dict[str, comparison.Deviation]:
         """The error of each output against exact float32; with `per_layer`, of each node too."""
         context = ExecutionContext(self, self._plan.profile_index(profile), strict=False)

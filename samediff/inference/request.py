@@ -48,7 +48,7 @@ class Request:
         return all(array.is_ready() for array in jax.tree.leaves((self._outputs, self._fault)))
 
     @recorded()
-    def result(self, on_device: bool = False) -> dict[str, Any]:
+    def result(self, *, on_device: bool = False) -> dict[str, Any]:
         """Waits, and gives the outputs by name: NumPy arrays, or with `on_device` JAX arrays.
 
         After `enqueue_v2`, it fills the output arrays now, and gives those.

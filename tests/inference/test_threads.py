@@ -1,7 +1,9 @@
 """Contexts in several threads."""
 
+import mmap
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,6 +40,20 @@ def test_eight_threads_with_mixed_sizes(engine, shared):
             assert result["y"].tolist() == (2 * x).tolist()
 
     in_threads(8, work)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_is_flat_over_100_000_requests(engine):
+    def resident_after(requests):
+        context = engine.create_execution_context(strict=True)
+        for i in range(requests):
+            context.enqueue({"x": np.ones(1 + i % 8, "float32")}).result()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    before = resident_after(10_000)
+    growth = resident_after(100_000) - before
+    assert growth < 1 << 20
 
 
 def test_buffers_on_one_context_are_right_or_refused(engine):
