@@ -141,6 +141,8 @@ class Outline:
         is_copy = op.op_name in _PASS_THROUGH or (op.op_name, len(op.args)) == ("concatenate", 1)
         if is_copy and sources[op.args[0]] is not None:
             return sources[op.args[0]]
+        if op.op_name == "fold_in":  # a random key, which in a loop follows the iteration
+            return None
         sizes = op.static_inputs()
         links = [
             Link(source, arg, i)

@@ -211,3 +211,9 @@ def test_weights_with_no_scope_join_their_readers_as_in_imported_models(sd):
         bias = sd.var(f"fc{i}.bias", np.zeros(2))
         h = (bias + h).rename(f"/fc{i}/Add_output_0")
     assert list(rows(sd.draw())) == ["x", "fc0", "fc1", "/fc1/Add_output_0"]
+
+
+def test_random_keys_in_a_loop_are_left_out(sd):
+    sd.scan(lambda c, _: (sd.nn.dropout(c), None), sd.var("w", 1.0), length=2)[0].rename("y")
+    titles = [title.removeprefix("loop × 2 / ") for title in rows(sd.draw())]
+    assert titles == ["w", "carry", "dropout", "last", "y"]
