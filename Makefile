@@ -29,7 +29,7 @@ format: .venv/installed-dev
 # Rewrites the files that are generated from the code.
 generate: .venv/installed-dev
 	for tool in tools/write_*.py; do PYTHONPATH=. $(BIN)/python $$tool || exit; done
-	$(BIN)/python tools/onnx_ops.py
+	$(BIN)/python -m tests.test_public_api
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -39,8 +39,7 @@ def scratch(tmp_path, monkeypatch):
     before = set(registry._OPS)
     yield
     for name in registry._OPS.keys() - before:
-        if not registry.is_built_in(registry._OPS[name]):
-            del registry._OPS[name]
+        del registry._OPS[name]
 
 
 @pytest.mark.parametrize(

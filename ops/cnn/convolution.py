@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from samediff.errors import SameDiffError
 from samediff.graph import Operand, SDVariable, Shape, as_float, promote
@@ -48,9 +49,23 @@ class Conv(Windowed):
         return kernel[-1:] + kernel[:-1] if self.maps_last else kernel
 
     def lower(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        placements = self.placements(x.shape, self.spatial(self._maps_first(kernel.shape)))
-        geometry = {"window_strides": self.stride, "padding": [each.widths for each in placements]}
-        return correlate(self, x, kernel, self.groups, self.maps_last, **geometry)
+        window = self.spatial(self._maps_first(kernel.shape))
+        placements, stride = self.placements(x.shape, window), self.stride
+        padding = [each.widths for each in placements]
+        if x.dtype == "float64":
+            # cuDNN has no float64 gradient for some strides that skip most of the input, so
+            # where a slice can do the skipping, it does.
+            x, padding = jnp.pad(x, self.arrange((0, 0), (0, 0), padding)), [(0, 0)] * len(window)
+            steps = list(zip(window, stride, self.dilation, placements, strict=True))
+            parts = [
+                slice(0, (p.windows - 1) * s + (w - 1) * d + 1, s if w == 1 else 1)
+                for w, s, d, p in steps
+            ]
+            x = x[self.arrange(slice(None), slice(None), parts)]
+            stride = tuple(1 if 1 in (w, p.windows) else s for w, s, _, p in steps)
+        return correlate(
+            self, x, kernel, self.groups, self.maps_last, window_strides=stride, padding=padding
+        )
 
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
         x, kernel = input_shapes[0], self._maps_first(input_shapes[1])

@@ -10,15 +10,13 @@ import os
 import pickle
 import platform
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.experimental import serialize_executable
 
-from samediff.compiler.xla import Lowered
 from samediff.errors import first_line
-from samediff.version import __version__
 
 logger = logging.getLogger("samediff")
 
@@ -26,40 +24,40 @@ _MOST_BYTES = 4 << 30
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def key_of(lowered: Lowered, facts: Sequence[object]) -> str:
-    """A digest of the program, the machine, and any other `facts` that decide the compiled code."""
-    device = jax.local_devices()[0]
+def key_of(*facts: object) -> str:
+    """A digest of `facts`, and of all else that decides compiled code: library and machine."""
+    device, package = jax.local_devices()[0], Path(__file__).parent.parent
+    sources = sorted({*package.rglob("*.py"), *(package / "ops").rglob("*.py")})
     setup = (
-        jax.__version__, device.device_kind, device.client.platform_version, platform.node(),
-        os.environ.get("XLA_FLAGS"), lowered.xla_options, __version__, facts,
+        [(path.name, path.stat().st_mtime_ns) for path in sources], jax.__version__,
+        device.device_kind, device.client.platform_version, platform.node(),
+        os.environ.get("XLA_FLAGS"), jax.config.values["jax_default_matmul_precision"],
     )  # fmt: skip
-    digest = hashlib.sha256(repr(setup).encode())
-    digest.update(lowered.program.as_text().encode())
-    return digest.hexdigest()
+    return hashlib.sha256(repr((setup, facts)).encode()).hexdigest()
 
 
-def load(key: str) -> jax.stages.Compiled | None:
-    """The executable stored under `key`, if there is a whole one."""
+def load(key: str) -> tuple[jax.stages.Compiled, Any] | None:
+    """The executable stored under `key` and its notes, if there is a whole one."""
     try:
         path = _folder() / f"{key}.xla"
         data = memoryview(path.read_bytes())
         if hashlib.sha256(data[_DIGEST_BYTES:]).digest() != data[:_DIGEST_BYTES]:
             raise OSError(f"{path} is damaged")
         path.touch()
-        code, inputs, outputs = pickle.loads(data[_DIGEST_BYTES:])
+        (code, inputs, outputs), notes = pickle.loads(data[_DIGEST_BYTES:])
         compiled: jax.stages.Compiled = serialize_executable.deserialize_and_load(
             code, inputs, outputs, execution_devices=jax.local_devices()[:1]
         )
     except Exception as error:
         logger.info("Compiling, as the cache cannot serve: %s", first_line(error))
         return None
-    return compiled
+    return compiled, notes
 
 
-def store(key: str, compiled: jax.stages.Compiled) -> None:
+def store(key: str, compiled: jax.stages.Compiled, notes: object) -> None:
     """Keeps an executable, and drops those unused for longest once the folder is too large."""
     try:
-        folder, data = _folder(), pickle.dumps(serialize_executable.serialize(compiled))
+        folder, data = _folder(), pickle.dumps((serialize_executable.serialize(compiled), notes))
         with tempfile.NamedTemporaryFile(dir=folder, suffix=".xla", delete=False) as file:
             file.write(hashlib.sha256(data).digest())
             file.write(data)

@@ -15,7 +15,7 @@ AnyArray: TypeAlias = HostArray | jax.Array
 def read_array(data: Any, what: str) -> AnyArray:
     """`data` as a NumPy array, or as a JAX array if it is on a device already."""
     if isinstance(data, jax.Array):
-        return data
+        return _usable(data)
     torch = sys.modules.get("torch")
     if torch and isinstance(data, torch.Tensor):
         data = data.detach()
@@ -41,9 +41,15 @@ def read_array(data: Any, what: str) -> AnyArray:
     return array
 
 
-def _from_dlpack(data: Any) -> jax.Array:
+def _from_dlpack(data: Any) -> AnyArray:
     with jax.enable_x64(True):
-        return jax.numpy.from_dlpack(data)
+        return _usable(jax.numpy.from_dlpack(data))
+
+
+def _usable(array: jax.Array) -> AnyArray:
+    """An array in the host's memory is no use to a GPU program as it is."""
+    is_stranded = next(iter(array.devices())).platform == "cpu" != jax.default_backend()
+    return np.asarray(array) if is_stranded else array
 
 
 def as_array(data: Any, dtype: DType, what: str) -> AnyArray:

@@ -319,7 +319,7 @@ class ExecutionContext:
             )
         if route.padding:
             arrays, cut = route.padding.pad(arrays), route.padding.cut
-        messages = executable.messages
+        messages = executable.convention.messages
         if self.debug_sync:
             results, messages = executable.run_layer_by_layer(arrays, weights)
         elif self.profiler is None:

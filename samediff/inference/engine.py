@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from samediff.compiler.cache import BoundedCache
+from samediff.compiler.device import on_gpu, start_cudnn
 from samediff.errors import SameDiffError, suggest
 from samediff.graph import SDVariable
 from samediff.graph.data import host_copy
@@ -53,12 +54,12 @@ class Engine:
         error_recorder: Takes the errors of `refit`, and is passed on to new contexts.
     """
 
-    def __init__(self, plan: Plan, reuse_code: bool = False) -> None:
+    def __init__(self, plan: Plan, checksum: str | None = None) -> None:
         self.error_recorder: ErrorRecorder | None = None
-        self._plan, self._reuse_code = plan, reuse_code
+        self._plan, self._checksum = plan, checksum  # that of its file, if it was loaded
         self._weights = Weights({name: np.asarray(x._stored()) for name, x in plan.weights.items()})
         dim = plan.settings.batch_dim
-        self._batching = None if dim is None else Batching(plan, dim, was_checked=reuse_code)
+        self._batching = None if dim is None else Batching(plan, dim, was_checked=bool(checksum))
         self._lock = threading.RLock()
         self._holders: weakref.WeakValueDictionary[int, ExecutionContext] = (
             weakref.WeakValueDictionary()
@@ -73,25 +74,25 @@ class Engine:
             self._planned[key] = self._compile(setting)
         if self._batching:
             self._batching.compile_paddings(
-                (s, self._planned[k].outputs) for k, s in planned.items()
+                (s, self._planned[k].program.outputs) for k, s in planned.items()
             )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads an engine file, and compiles it for this device unless the cache has the code."""
+        if on_gpu():
+            start_cudnn()
         stored = read_file(path, "engine")
         with interpreting(str(path)):
             plan = Plan(stored.document, stored.tensors)
-        return cls(plan, reuse_code=True)
+        return cls(plan, stored.checksum)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the graph, weights and settings, atomically. Compiled code goes to the cache."""
         with self._lock:
-            write_file(path, "engine", *self._plan.encoded())
+            checksum = write_file(path, "engine", *self._plan.encoded())
             for executable in self._planned.values():
-                # Code from the cache is there already, and XLA cannot write it out again whole.
-                if executable.was_compiled:
-                    executable.persist(self._weights)
+                executable.persist(checksum, self._weights)
 
     def create_execution_context(self, *, strict: bool = False) -> ExecutionContext:
         """A new context. A `strict` one refuses shapes that would need a compile."""
@@ -161,7 +162,9 @@ class Engine:
         usual = self._at_bound("opt")
         setting = usual[0] if usual and shapes is None else self._plan.inputs.setting(shapes or {})
         executable, _ = self._executable(self._key(setting), setting, strict=False)
-        return Inspection(executable.layers, executable.xla_options, executable.scratch_bytes)
+        return Inspection(
+            executable.layers, executable.convention.xla_options, executable.scratch_bytes
+        )
 
     def compare(
         self, feeds: Feeds, *, per_layer: bool = False, profile: int = 0
@@ -303,7 +306,7 @@ class Engine:
         return executable, executable.was_compiled
 
     def _compile(self, setting: Setting) -> Executable:
-        return Executable(self._plan, setting, self._weights, self._reuse_code)
+        return Executable(self._plan, setting, self._weights, self._checksum)
 
     def _executables(self) -> list[Executable]:
         return [*self._planned.values(), *self._late.values()]

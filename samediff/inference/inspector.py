@@ -1,12 +1,17 @@
 """The layers that XLA made, read from its text of the compiled program."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from samediff.graph import DynamicCustomOp
 from samediff.graph.context import MERGED
 from samediff.graph.evaluate import nodes_in_scope
+from samediff.graph.rewrite import Variables
+from samediff.graph.traversal import nested_ops
+from samediff.ops.elementwise import Elementwise
 from samediff.tables import Table
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
@@ -64,7 +69,7 @@ def instruction_of(layer: Layer) -> str:
     return layer.name.partition(" ")[0]
 
 
-def fused_layers(hlo: str) -> list[Layer]:
+def fused_layers(hlo: str, outputs: Variables) -> list[Layer]:
     """The layers in the order they run; those of a loop or a branch stand once."""
     found = _COMPUTATION.findall(hlo)
     lines = {name: body.splitlines() for _, name, body in found}
@@ -98,4 +103,24 @@ def fused_layers(hlo: str) -> list[Layer]:
                 tuple(dict.fromkeys(op for op, _ in pairs)),
             )
 
-    return list(dict.fromkeys(layer for entry, name, _ in found if entry for layer in layers(name)))
+    in_order = (layer for entry, name, _ in found if entry for layer in layers(name))
+    return _with_epilogues(list(dict.fromkeys(in_order)), outputs)
+
+
+def _with_epilogues(layers: list[Layer], outputs: Variables) -> list[Layer]:
+    """A library call that took in a bias or an activation does not name them, so this does."""
+    home = {
+        (op, node): i for i, layer in enumerate(layers) for op in layer.ops for node in layer.nodes
+    }
+
+    def place_of(op: DynamicCustomOp) -> tuple[str, str]:
+        return op.op_name, op.name.split(MERGED)[-1]
+
+    for op in nested_ops(outputs):
+        sources = [home[place_of(x.op)] for x in op.args if x.op and place_of(x.op) in home]
+        if isinstance(op, Elementwise) and place_of(op) not in home and sources:
+            home[place_of(op)] = i = max(sources)
+            nodes = tuple(dict.fromkeys([*layers[i].nodes, *op.name.split(MERGED)]))
+            ops = tuple(dict.fromkeys([*layers[i].ops, op.op_name]))
+            layers[i] = dataclasses.replace(layers[i], nodes=nodes, ops=ops)
+    return layers

@@ -17,9 +17,7 @@ _MOST_PINNED_BYTES = 64 << 20
 _POLL_SECONDS = 0.001
 
 
-def host_copier(
-    compiled: jax.stages.Compiled, options: CompilerOptions
-) -> Callable[..., Any] | None:
+def host_copier(compiled: jax.stages.Compiled) -> Callable[..., Any] | None:
     """A program that copies the results of `compiled` into pinned host memory, where that helps.
 
     It is queued behind the run, while reading a device array starts only once the run has ended.
@@ -29,6 +27,7 @@ def host_copier(
     if not on_gpu() or sum(sizes) > _MOST_PINNED_BYTES or not all(sizes):
         return None
     pinned = SingleDeviceSharding(jax.local_devices()[0], memory_kind="pinned_host")
+    options = CompilerOptions(tune_xla=False)
     copy = compile_function(
         lambda *ys: jax.device_put(ys, pinned), results, options, out_shardings=pinned
     )

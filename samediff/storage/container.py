@@ -39,8 +39,8 @@ class StoredFile(NamedTuple):
     checksum: str
 
 
-def write_file(path: PathLike, kind: str, document: dict[str, Any], tensors: Tensors) -> None:
-    """Writes a file, or leaves the one at `path` as it was."""
+def write_file(path: PathLike, kind: str, document: dict[str, Any], tensors: Tensors) -> str:
+    """Writes a file and gives its checksum, or leaves the one at `path` as it was."""
     path = as_path(path)
     arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     try:
@@ -56,6 +56,7 @@ def write_file(path: PathLike, kind: str, document: dict[str, Any], tensors: Ten
         raise SameDiffError(
             f"Cannot write {path}: {_reason(error)}. Any file that was there is unchanged."
         ) from error
+    return metadata[_CHECKSUM]
 
 
 def read_file(path: PathLike, kind: str) -> StoredFile:

@@ -165,7 +165,7 @@ class Fit:
             scores=scores,
             history=history,
             error=error,
-            _maximised={f"validation/{name}" for name, m in metrics.items() if m.higher_is_better},
+            _maximized={f"validation/{name}" for name, m in metrics.items() if m.higher_is_better},
             _stop=lambda: setattr(self, "is_stopped", True),
         )
 

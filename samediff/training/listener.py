@@ -40,7 +40,7 @@ class Progress:
     scores: dict[str, Any]
     history: History
     error: BaseException | None
-    _maximised: Collection[str] = field(repr=False)
+    _maximized: Collection[str] = field(repr=False)
     _stop: Callable[[], None] = field(repr=False)
 
     def stop(self) -> None:

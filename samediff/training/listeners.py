@@ -57,7 +57,7 @@ class EarlyStopping(Listener):
     """Stops after `patience` epochs without improvement, and restores the best epoch's weights.
 
     `monitor` is a key of `Progress.scores`; by default "validation/loss", or "loss" if there is no
-    validation. An improvement must exceed `min_delta`. `maximise` overrides the metric's own
+    validation. An improvement must exceed `min_delta`. `maximize` overrides the metric's own
     direction. Afterwards `best` holds the best score and `best_epoch` its epoch, counted from 1.
     """
 
@@ -67,13 +67,13 @@ class EarlyStopping(Listener):
         *,
         patience: int = 3,
         min_delta: float = 0.0,
-        maximise: bool | None = None,
+        maximize: bool | None = None,
         restore_best: bool = True,
     ) -> None:
         if not isinstance(min_delta, int | float) or not min_delta >= 0:
             raise SameDiffError(f"min_delta must be a number at least 0, but is {min_delta!r}.")
         self.monitor, self.patience = monitor, as_int(patience, "patience", 1)
-        self.min_delta, self.maximise, self.restore_best = min_delta, maximise, restore_best
+        self.min_delta, self.maximize, self.restore_best = min_delta, maximize, restore_best
         self.best: float | None = None
         self.best_epoch: int | None = None
         self._weights: dict[SDVariable, HostArray] = {}
@@ -86,8 +86,8 @@ class EarlyStopping(Listener):
         name = self.monitor or ("validation/loss" if "validation/loss" in scores else "loss")
         if name not in scores:
             raise SameDiffError(f"There is no score {name!r} to monitor. {suggest(name, scores)}")
-        maximise = name in progress._maximised if self.maximise is None else self.maximise
-        score, sign = scores[name], 1 if maximise else -1
+        maximize = name in progress._maximized if self.maximize is None else self.maximize
+        score, sign = scores[name], 1 if maximize else -1
         self._waited += 1
         if not math.isnan(score) and (
             self.best is None or sign * (score - self.best) > self.min_delta

@@ -101,7 +101,7 @@ class ConfusionMatrix(_Classification):
 class _PerClass(_Classification):
     """A ratio of the hits to a blend of how often a class is true and how often it is predicted."""
 
-    share_of_true: ClassVar[float]
+    _share_of_true: ClassVar[float]
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class _PerClass(_Classification):
             hits[row] += count * (row == column)
             true[row] += count
             predicted[column] += count
-        chances = self.share_of_true * true + (1 - self.share_of_true) * predicted
+        chances = self._share_of_true * true + (1 - self._share_of_true) * predicted
         scores = np.divide(hits, chances, out=np.zeros_like(hits), where=chances > 0)
         if self.average is None:
             return scores
@@ -142,19 +142,19 @@ class Precision(_PerClass):
     alone), or None for an array. The rest is as for `Accuracy`.
     """
 
-    name, share_of_true = "precision", 0.0
+    name, _share_of_true = "precision", 0.0
 
 
 class Recall(_PerClass):
     """Of the examples of a class, the share predicted to be. Takes what `Precision` does."""
 
-    name, share_of_true = "recall", 1.0
+    name, _share_of_true = "recall", 1.0
 
 
 class F1(_PerClass):
     """The harmonic mean of precision and recall. Takes what `Precision` does."""
 
-    name, share_of_true = "f1", 0.5
+    name, _share_of_true = "f1", 0.5
 
 
 class RocAuc(Metric):
@@ -190,11 +190,11 @@ class MeanSquaredError(Metric):
     """The mean of the squared differences, over all elements."""
 
     name = "mean_squared_error"
-    power: ClassVar[int] = 2
+    _power: ClassVar[int] = 2
 
     def add(self, total: Any, prediction: HostArray, labels: HostArray) -> Any:
         a, b = _paired(self, prediction, labels)
-        sums = np.array([np.sum(np.abs(a - b) ** self.power), a.size])
+        sums = np.array([np.sum(np.abs(a - b) ** self._power), a.size])
         return sums if total is None else total + sums
 
     def result(self, total: Any) -> float:
@@ -213,7 +213,7 @@ class RootMeanSquaredError(MeanSquaredError):
 class MeanAbsoluteError(MeanSquaredError):
     """The mean of the absolute differences, over all elements."""
 
-    name, power = "mean_absolute_error", 1
+    name, _power = "mean_absolute_error", 1
 
 
 class R2(Metric):

@@ -138,11 +138,11 @@ def test_sums_norms_and_masks_do_not_overflow_in_float16(sd):
     ],
 )
 def test_pins(sd, precision, pins, expected):
-    x = sd.placeholder("x", (64, 64))
+    x = sd.placeholder("x", (512, 512))  # XLA does small products in more precision than asked
     with sd.name_scope("block"):
-        y = (x @ sd.var("w", np.eye(64))).rename("product")
+        y = (x @ sd.var("w", np.eye(512))).rename("product")
     engine = sd.build_engine(y, precision=precision, layer_precisions=pins, tf32=False)
-    assert served(engine, {"x": np.full((64, 64), 2049)})[0, 0] == expected
+    assert served(engine, {"x": np.full((512, 512), 2049)})[0, 0] == expected
 
 
 def test_refit_folds_batch_norm_again_and_does_not_compile():

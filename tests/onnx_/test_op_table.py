@@ -10,11 +10,11 @@ from samediff.onnx.registry import CONVERTERS, takes_attribute
 
 
 def test_the_table_is_up_to_date():
-    tool = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "onnx_ops.py"))
+    tool = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "write_onnx_ops.py"))
     page = tool["PAGE"].read_text()
     for row in tool["table"]().splitlines():
         is_for_another_onnx = onnx.__version__ in row and f"onnx {onnx.__version__} |" not in page
-        assert row in page or is_for_another_onnx, "Run python tools/onnx_ops.py"
+        assert row in page or is_for_another_onnx, "Run python tools/write_onnx_ops.py"
 
 
 def test_a_supported_op_is_supported_at_every_opset_with_all_its_attributes():

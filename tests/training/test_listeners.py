@@ -86,7 +86,7 @@ def rising_model():
         ({"restore_best": False}, 3, 5, 5),
         ({"monitor": "loss"}, 8, 8, 8),
         ({"monitor": "loss", "min_delta": 5}, 1, 3, 1),
-        ({"monitor": "loss", "maximise": True}, 1, 3, 1),
+        ({"monitor": "loss", "maximize": True}, 1, 3, 1),
     ],
 )
 def test_early_stopping(options, best_epoch, epochs, w):

@@ -45,7 +45,9 @@ def quantize(
     output_dtype: int = 0, precision: int = 0, saturate: int = 1,
 ) -> V:  # fmt: skip
     working = dtype_of(precision) if precision else scale.dtype
-    steps = cast(x, working) / cast(_spread(scale, x, axis, block_size), working)
+    # A GPU's float32 division may be off in the last place, which decides ties.
+    a, b = (cast(cast(v, working), FLOAT64) for v in (x, _spread(scale, x, axis, block_size)))
+    steps = cast(a / b, working)
     if zero is None:
         return _saturated(
             steps, None, dtype_of(output_dtype) if output_dtype else np.dtype("uint8")

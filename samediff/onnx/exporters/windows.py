@@ -53,8 +53,8 @@ def _widths(margins: Sequence[_Margin]) -> list[Count]:
 
 
 def _padded(w: Writer, x: Value, widths: Sequence[Count], fill: V) -> str:
-    rank = len(widths) // 2
-    return w.add("Pad", x, as_sizes([0, 0, *widths[:rank], 0, 0, *widths[rank:]]), fill)
+    # Naming the axes keeps onnxruntime 1.30 from fusing this into a pool that it then refuses.
+    return w.add("Pad", x, as_sizes(widths), fill, as_sizes(range(2, 2 + len(widths) // 2)))
 
 
 def _strides(op: Windowed) -> dict[str, Any]:
