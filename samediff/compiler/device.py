@@ -2,8 +2,10 @@
 
 import functools
 import os
+import threading
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import jax
@@ -14,6 +16,7 @@ _MEMORY_SETTINGS = (
     "XLA_CLIENT_MEM_FRACTION",
     "XLA_PYTHON_CLIENT_ALLOCATOR",
 )
+_LAUNCH_LOCK = threading.RLock()
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia/gpus")
 
 # JAX would take three quarters of the GPU's memory when it starts, which is later than this.
@@ -24,6 +27,15 @@ if not any(name in os.environ for name in _MEMORY_SETTINGS):
 def on_gpu() -> bool:
     """Whether programs run on a GPU."""
     return bool(jax.default_backend() == "gpu")
+
+
+@functools.cache
+def launching() -> AbstractContextManager[object]:
+    """Held while a program is started, but not while it runs.
+
+    When threads start one CUDA graph at the same time, about 1 run in 30,000 gives wrong results.
+    """
+    return _LAUNCH_LOCK if on_gpu() else nullcontext()
 
 
 def has_flash_attention() -> bool:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from samediff.compiler.cache import BoundedCache
+from samediff.compiler.device import launching
 from samediff.compiler.lowering import Lowering, raise_fault
 from samediff.compiler.options import CompilerOptions
 from samediff.compiler.passes import CLEANUP, optimise
@@ -86,11 +87,12 @@ class Runner:
         """The values of `outputs`, as arrays that the caller owns."""
         executable, arguments = self.prepare(feeds, outputs, training)
         try:
-            if executable.is_wide:
-                with jax.enable_x64(True):
+            with launching():
+                if executable.is_wide:
+                    with jax.enable_x64(True):
+                        results, fault = executable.compiled(*arguments)
+                else:
                     results, fault = executable.compiled(*arguments)
-            else:
-                results, fault = executable.compiled(*arguments)
             raise_fault(fault, executable.messages)
             return [np.array(result) for result in results]
         except jax.errors.JaxRuntimeError as error:

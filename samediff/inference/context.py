@@ -333,7 +333,6 @@ class ExecutionContext:
             self._plan.settings.outputs,
             results,
             messages,
-            executable.to_host,
             cut,
             self.error_recorder,
         )

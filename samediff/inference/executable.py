@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from samediff.compiler import disk_cache
-from samediff.compiler.device import on_gpu, start_cudnn
+from samediff.compiler.device import launching, on_gpu, start_cudnn
 from samediff.compiler.lowering import Lowering
 from samediff.compiler.xla import tracing
 from samediff.graph import DynamicCustomOp
@@ -20,7 +20,6 @@ from samediff.inference.plan import Plan
 from samediff.inference.profiler import layer_times
 from samediff.inference.profiles import Setting
 from samediff.inference.program import Convention, Results, SizedProgram
-from samediff.inference.transfer import host_copier
 from samediff.inference.weights import Weights
 
 logger = logging.getLogger("samediff")
@@ -46,7 +45,6 @@ class Executable:
         self.compiled, self.convention = cached or self._compile(weights)
         if checksum and self.was_compiled:
             self.persist(checksum, weights)
-        self.to_host = host_copier(self.compiled)
         self.bind(weights)
         if cached and on_gpu():
             start_cudnn().result()
@@ -122,10 +120,11 @@ class Executable:
         return lowered.compile(), convention
 
     def _launch(self, compiled: Callable[..., Results], arguments: Sequence[Any]) -> Results:
-        if not self.convention.is_wide:
-            return compiled(*arguments)
-        with jax.enable_x64(True):
-            return compiled(*arguments)
+        with launching():
+            if not self.convention.is_wide:
+                return compiled(*arguments)
+            with jax.enable_x64(True):
+                return compiled(*arguments)
 
     def _arguments(self, arrays: Sequence[Any], weights: Weights) -> list[Any]:
         arguments = [arrays[i] for i in self.convention.feed_positions] + self.bind(weights)

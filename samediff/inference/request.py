@@ -26,7 +26,6 @@ class Request:
         "_messages",
         "_names",
         "_outputs",
-        "_to_host",
         "error_recorder",
     )
 
@@ -35,12 +34,11 @@ class Request:
         names: Sequence[str],
         results: tuple[list[jax.Array], jax.Array | None],
         messages: Sequence[str],
-        to_host: Callable[..., Any] | None,
         cut: Callable[[Sequence[Any]], list[Any]] | None,
         error_recorder: ErrorRecorder | None,
     ) -> None:
         self._names, (self._outputs, self._fault), self._messages = names, results, messages
-        self._to_host, self._cut, self.error_recorder = to_host, cut, error_recorder
+        self._cut, self.error_recorder = cut, error_recorder
         self._buffers: Sequence[Any] = ()
 
     def done(self) -> bool:
@@ -56,17 +54,17 @@ class Request:
         return self._finish(on_device)
 
     def _finish(self, on_device: bool) -> dict[str, Any]:
-        outputs: list[Any] = self._outputs
-        fault = self._fault
         if self._buffers:
             on_device = not all(isinstance(buffer, np.ndarray) for buffer in self._buffers)
-        if self._to_host and not on_device:
-            outputs, fault = self._to_host(outputs, fault)
+        # Outputs in pinned host memory would be quicker to read, but using them from several
+        # threads crashed the process.
+        for array in () if on_device else self._outputs:
+            array.copy_to_host_async()
         try:
-            raise_fault(fault, self._messages)
+            raise_fault(self._fault, self._messages)
         except SameDiffError as error:
             raise EngineError(str(error), ErrorCode.FAILED_EXECUTION) from None
-        outputs = [y.block_until_ready() if on_device else np.array(y) for y in outputs]
+        outputs = [y.block_until_ready() if on_device else np.array(y) for y in self._outputs]
         if self._cut:
             outputs = self._cut(outputs)
         for buffer, output in zip(self._buffers, outputs, strict=False):

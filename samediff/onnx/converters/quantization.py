@@ -11,6 +11,7 @@ from samediff.onnx.registry import Node, converter
 from samediff.onnx.tensors import dtype_of
 from samediff.onnx.values import scalar
 from samediff.ops import array, math
+from samediff.ops.gradient.recompute import Fence
 from samediff.ops.nn.dense import per_channel
 
 V = SDVariable
@@ -38,6 +39,26 @@ def _saturated(steps: V, zero: V | None, dtype: DType) -> V:
     return cast(math.clip(shifted, limits.min, limits.max), dtype)
 
 
+def _divided(a: V, b: V | int) -> V:
+    """A GPU's float32 division may be off in the last place, which would decide ties.
+
+    A float64 division would be compiled back into one; a product with the reciprocal is not.
+    """
+    return cast(cast(a, FLOAT64) * (1 / (b if isinstance(b, int) else cast(b, FLOAT64))), a.dtype)
+
+
+@converter("DynamicQuantizeLinear")
+def quantize_dynamically(node: Node, x: V) -> list[V]:
+    low, high = math.minimum(x.min(), 0), math.maximum(x.max(), 0)
+    # The fence keeps XLA from dividing by the scale as it was before rounding.
+    scale, byte = (
+        Fence.of(array.where(high == low, 1, _divided(high - low, 255))),
+        np.dtype("uint8"),
+    )
+    zero = _saturated(_divided(-low, scale), None, byte)
+    return [_saturated(_divided(x, scale), zero, byte), scale, zero]
+
+
 # `saturate` concerns only 8-bit floats, which are refused before this.
 @converter("QuantizeLinear")
 def quantize(
@@ -45,9 +66,7 @@ def quantize(
     output_dtype: int = 0, precision: int = 0, saturate: int = 1,
 ) -> V:  # fmt: skip
     working = dtype_of(precision) if precision else scale.dtype
-    # A GPU's float32 division may be off in the last place, which decides ties.
-    a, b = (cast(cast(v, working), FLOAT64) for v in (x, _spread(scale, x, axis, block_size)))
-    steps = cast(a / b, working)
+    steps = _divided(cast(x, working), cast(_spread(scale, x, axis, block_size), working))
     if zero is None:
         return _saturated(
             steps, None, dtype_of(output_dtype) if output_dtype else np.dtype("uint8")
