@@ -2,10 +2,8 @@
 
 import functools
 import os
-import threading
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import jax
@@ -16,7 +14,6 @@ _MEMORY_SETTINGS = (
     "XLA_CLIENT_MEM_FRACTION",
     "XLA_PYTHON_CLIENT_ALLOCATOR",
 )
-_LAUNCH_LOCK = threading.RLock()
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia/gpus")
 
 # JAX would take three quarters of the GPU's memory when it starts, which is later than this.
@@ -29,13 +26,9 @@ def on_gpu() -> bool:
     return bool(jax.default_backend() == "gpu")
 
 
-@functools.cache
-def launching() -> AbstractContextManager[object]:
-    """Held while a program is started, but not while it runs.
-
-    When threads start one CUDA graph at the same time, about 1 run in 30,000 gives wrong results.
-    """
-    return _LAUNCH_LOCK if on_gpu() else nullcontext()
+def on_cpu() -> bool:
+    """Whether programs run on the CPU."""
+    return bool(jax.default_backend() == "cpu")
 
 
 def has_flash_attention() -> bool:

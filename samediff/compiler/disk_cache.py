@@ -16,6 +16,7 @@ from typing import Any
 import jax
 from jax.experimental import serialize_executable
 
+from samediff.compiler.compiled import Compiled
 from samediff.errors import first_line
 
 logger = logging.getLogger("samediff")
@@ -36,7 +37,7 @@ def key_of(*facts: object) -> str:
     return hashlib.sha256(repr((setup, facts)).encode()).hexdigest()
 
 
-def load(key: str) -> tuple[jax.stages.Compiled, Any] | None:
+def load(key: str) -> tuple[Compiled, Any] | None:
     """The executable stored under `key` and its notes, if there is a whole one."""
     try:
         path = _folder() / f"{key}.xla"
@@ -45,19 +46,20 @@ def load(key: str) -> tuple[jax.stages.Compiled, Any] | None:
             raise OSError(f"{path} is damaged")
         path.touch()
         (code, inputs, outputs), notes = pickle.loads(data[_DIGEST_BYTES:])
-        compiled: jax.stages.Compiled = serialize_executable.deserialize_and_load(
+        loaded = serialize_executable.deserialize_and_load(
             code, inputs, outputs, execution_devices=jax.local_devices()[:1]
         )
     except Exception as error:
         logger.info("Compiling, as the cache cannot serve: %s", first_line(error))
         return None
-    return compiled, notes
+    return Compiled(loaded), notes
 
 
-def store(key: str, compiled: jax.stages.Compiled, notes: object) -> None:
+def store(key: str, compiled: Compiled, notes: object) -> None:
     """Keeps an executable, and drops those unused for longest once the folder is too large."""
     try:
-        folder, data = _folder(), pickle.dumps((serialize_executable.serialize(compiled), notes))
+        folder = _folder()
+        data = pickle.dumps((serialize_executable.serialize(compiled.xla), notes))
         with tempfile.NamedTemporaryFile(dir=folder, suffix=".xla", delete=False) as file:
             file.write(hashlib.sha256(data).digest())
             file.write(data)

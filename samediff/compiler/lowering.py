@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from samediff.compiler.transfer import to_host
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable
 from samediff.graph.effects import FAULT, Cells, Effects, Watcher, collecting
@@ -19,7 +20,12 @@ class Results(NamedTuple):
 
     outputs: list[jax.Array]
     state: Cells  # the running statistics after this evaluation, by name
-    fault: jax.Array | None  # for `raise_fault`; None if the program checks nothing
+    fault: jax.Array | None  # None if the program checks nothing
+
+    @property
+    def flat(self) -> list[jax.Array]:
+        """The outputs, then any fault, for `checked`."""
+        return self.outputs if self.fault is None else [*self.outputs, self.fault]
 
 
 class Lowering:
@@ -42,9 +48,17 @@ class Lowering:
         return Results(outputs, effects.cells, fault if self.messages else None)
 
 
-def raise_fault(fault: jax.Array | None, messages: Sequence[str]) -> None:
-    """Waits for the checks, and raises if one failed."""
-    if fault is not None:
-        number, value = np.asarray(fault).tolist()
-        if number:
-            raise SameDiffError(messages[number - 1].replace("{}", str(value)))
+def checked(results: list[Any], messages: Sequence[str]) -> list[Any]:
+    """The outputs among a program's flat results, which raises if one of its checks failed."""
+    if not messages:
+        return results
+    *outputs, fault = results
+    number, value = (fault if isinstance(fault, np.ndarray) else to_host([fault])[0]).tolist()
+    if number:
+        raise SameDiffError(failure_message(messages, number, value))
+    return outputs
+
+
+def failure_message(messages: Sequence[str], number: int, value: int) -> str:
+    """What a fault's two numbers mean."""
+    return messages[number - 1].replace("{}", str(value))

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-import numpy as np
 
 from samediff.compiler.cache import BoundedCache
-from samediff.compiler.device import launching
-from samediff.compiler.lowering import Lowering, raise_fault
+from samediff.compiler.lowering import Lowering, checked
 from samediff.compiler.options import CompilerOptions
 from samediff.compiler.passes import CLEANUP, optimise
 from samediff.compiler.specialise import Program, Signature
@@ -43,12 +41,10 @@ class Executable:
         self.weights = [sources[leaf] for leaf in held]
         self.is_random = bool(entropy)
         inputs, lowering = [*fed, *held, *entropy], Lowering(program.outputs)
-        self.is_wide = any(leaf.dtype.itemsize == 8 for leaf in inputs)
         self.messages = lowering.messages
 
-        def run(*values: jax.Array) -> tuple[list[jax.Array], jax.Array | None]:
-            results = lowering(dict(zip(inputs, values, strict=True)))
-            return results.outputs, results.fault
+        def run(*values: jax.Array) -> list[jax.Array]:
+            return lowering(dict(zip(inputs, values, strict=True))).flat
 
         types = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in inputs]
         self.compiled = compile_function(run, types, options)
@@ -87,14 +83,7 @@ class Runner:
         """The values of `outputs`, as arrays that the caller owns."""
         executable, arguments = self.prepare(feeds, outputs, training)
         try:
-            with launching():
-                if executable.is_wide:
-                    with jax.enable_x64(True):
-                        results, fault = executable.compiled(*arguments)
-                else:
-                    results, fault = executable.compiled(*arguments)
-            raise_fault(fault, executable.messages)
-            return [np.array(result) for result in results]
+            return checked(executable.compiled.run(arguments), executable.messages)
         except jax.errors.JaxRuntimeError as error:
             raise device_error("run the graph", error) from error
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, subjaxprs
 
+from samediff.compiler.compiled import Compiled
 from samediff.compiler.device import on_gpu, start_cudnn, warn_of_an_idle_gpu
 from samediff.compiler.options import CompilerOptions
 from samediff.errors import SameDiffError, first_line
@@ -28,9 +29,11 @@ _CUDA_OPTIONS: dict[str, Any] = {
 # cuBLAS adds the bias for free and needs no long tuning, but in a loop it is slow to launch.
 _CUDA_OPTIONS_WITHOUT_LOOPS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
-# Kernels that do not depend on each other may overlap, which hides the small ones. In a large
-# training step it doubled the memory and the time, so it is for programs of few products.
-_CUDA_OPTIONS_WHEN_SMALL: dict[str, Any] = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+# Kernels that do not depend on each other may overlap, which hides the small ones. With no limit
+# that doubled the memory and the time of a large training step, so there only neighbours do.
+_SCHEDULING = "xla_gpu_command_buffer_scheduling_mode"
+_CUDA_OPTIONS_WHEN_SMALL: dict[str, Any] = {_SCHEDULING: "CONCURRENT"}
+_CUDA_OPTIONS_WHEN_LARGE: dict[str, Any] = {_SCHEDULING: "CONCURRENT_REGIONS"}
 _FEW_PRODUCTS = 100
 
 # Before jax 0.12, XLA's CPU fusion of a product with a reduction gives garbage if an operand is a
@@ -55,11 +58,11 @@ class Lowered(NamedTuple):
             xla_options={k: "" if k == name else v for k, v in self.xla_options.items()}
         )
 
-    def compile(self) -> jax.stages.Compiled:
-        """The executable. Call it under `jax.enable_x64` if any argument is 64-bit."""
+    def compile(self) -> Compiled:
+        """The executable."""
         try:
             with jax.enable_x64(True):
-                return self.program.compile(compiler_options=self.xla_options or None)
+                return Compiled(self.program.compile(compiler_options=self.xla_options or None))
         except jax.errors.JaxRuntimeError as error:
             raise device_error("compile the graph", error) from error
 
@@ -90,8 +93,7 @@ def _wanted_options(jaxpr: Jaxpr, tune: bool) -> dict[str, Any]:
         return {}
     if not counts["scan"] + counts["while"]:
         wanted |= _CUDA_OPTIONS_WITHOUT_LOOPS
-    if products <= _FEW_PRODUCTS:
-        wanted |= _CUDA_OPTIONS_WHEN_SMALL
+    wanted |= _CUDA_OPTIONS_WHEN_SMALL if products <= _FEW_PRODUCTS else _CUDA_OPTIONS_WHEN_LARGE
     if counts["conv_general_dilated"]:
         start_cudnn().result()
     return wanted
@@ -127,7 +129,7 @@ def compile_function(
     arguments: Sequence[Any],
     options: CompilerOptions,
     **jit_options: Any,
-) -> jax.stages.Compiled:
+) -> Compiled:
     """Lowers and compiles."""
     return lower_function(function, arguments, options, **jit_options).compile()
 

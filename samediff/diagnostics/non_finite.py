@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from samediff.compiler import CompilerOptions
-from samediff.compiler.lowering import Lowering, raise_fault
+from samediff.compiler.lowering import Lowering, failure_message
 from samediff.compiler.runner import EVALUATION_STREAM
 from samediff.compiler.specialise import Program, Signature
 from samediff.compiler.xla import compile_function
@@ -94,15 +94,15 @@ def find_non_finite(
         list(values.values()),
         options,
     )
-    with jax.enable_x64(True):
-        fault = compiled(*values.values())
-    number, is_nan = (0, 0) if fault is None else np.asarray(fault).tolist()
-    if number not in suspects:
-        raise_fault(fault, lowering.messages)
+    fault = compiled(*values.values())
+    number, value = (0, 0) if fault is None else np.asarray(fault).tolist()
+    if not number:
         return None
+    if number not in suspects:
+        raise SameDiffError(failure_message(lowering.messages, number, value))
     op = suspects[number]
     return NonFinite(
-        op.name, op.op_name, op.location, "NaN" if is_nan else "infinity", "/grad" in op.name
+        op.name, op.op_name, op.location, "NaN" if value else "infinity", "/grad" in op.name
     )
 
 

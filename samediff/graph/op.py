@@ -33,6 +33,13 @@ _JAVA_SPELLINGS = {
     "calculate_output_data_types": "calculateOutputDataTypes",
     "calculate_output_shape": "calculateOutputShape",
 }
+# What a user's op may define. Any other member that it replaced would mislead the compiler.
+_FOR_USERS = {
+    *("op_name", "onnx_name", "tensorflow_name", "opName", "onnxName", "tensorflowName"),
+    *("promotion", "precision", "lower", "static_inputs"),
+    *_JAVA_SPELLINGS,
+    *_JAVA_SPELLINGS.values(),
+}
 _REQUIRED = object()
 
 
@@ -66,8 +73,12 @@ class DynamicCustomOp:
     attributes: Mapping[str, Any]
     location: Location
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, _registered: bool = True) -> None:
+        """The compiler's own ops are not `_registered`, so no file or builder can name them."""
         own = vars(cls)
+        for name in () if registry.is_built_in(cls) else own.keys() - _FOR_USERS:
+            if hasattr(DynamicCustomOp, name) and not name.startswith("__"):
+                raise SameDiffError(f"Every op has {name!r}; give yours another name.")
         for python, java in _JAVA_SPELLINGS.items():
             if python in own or java in own:
                 method = own.get(python, own.get(java))
@@ -78,10 +89,10 @@ class DynamicCustomOp:
             if "ClassVar" in str(annotation) or name in DynamicCustomOp.__annotations__:
                 continue
             if hasattr(DynamicCustomOp, name):
-                raise SameDiffError(f"Every op has {name!r}; give the attribute another name.")
+                raise SameDiffError(f"Every op has {name!r}; give yours another name.")
             cls._defaults[name] = _REQUIRED
         cls._defaults |= {name: own[name] for name in cls._defaults if name in own}
-        if "op_name" in own:
+        if "op_name" in own and _registered:
             registry.register(cls)
 
     def __init__(

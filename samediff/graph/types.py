@@ -3,12 +3,15 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 
 from samediff.errors import SameDiffError, suggest
+
+if TYPE_CHECKING:
+    from samediff.graph.variable import SDVariable
 
 Dim: TypeAlias = int | str | None
 Shape: TypeAlias = tuple[Dim, ...]
@@ -77,6 +80,11 @@ def concrete(shape: Sequence[Dim], what: str = "The shape") -> tuple[int, ...]:
 def element_count(shape: Sequence[Dim]) -> int | None:
     """How many elements a shape holds, if that is known."""
     return math.prod(concrete(shape)) if is_concrete(shape) else None
+
+
+def byte_count(x: "SDVariable") -> int:
+    """How much memory a value takes; 0 if that is not known."""
+    return (element_count(x.shape) or 0) * x.dtype.itemsize
 
 
 def surely_equal(a: Shape, b: Shape) -> bool:

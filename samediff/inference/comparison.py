@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from samediff.compiler import CompilerOptions
@@ -58,8 +57,7 @@ def compare(
         compiled = compile_function(
             lambda *data: lowering(dict(zip(values, data, strict=True))).outputs, arguments, options
         )
-        with jax.enable_x64(True):
-            return [np.asarray(y) for y in compiled(*arguments)]
+        return compiled.run(arguments)
 
     ops = sorted_ops(outputs) if per_layer else []
     varying = dependents(ops, (leaf for leaf in values if leaf.kind is VariableType.PLACEHOLDER))

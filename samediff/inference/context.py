@@ -73,7 +73,7 @@ class ExecutionContext:
     @recorded()
     def execute(self, feeds: Feeds | None = None, *, on_device: bool = False) -> dict[str, Any]:
         """Runs and waits. Gives the outputs by name: NumPy, or with `on_device` JAX arrays."""
-        return self._start(self._read(feeds))._finish(on_device)
+        return self._start(self._read(feeds), awaited=not on_device)._finish(on_device)
 
     @recorded()
     def enqueue(self, feeds: Feeds | None = None) -> Request:
@@ -300,42 +300,41 @@ class ExecutionContext:
                 feeds.append(input_view(private_copy(array) if copy else array, binding, shape))
             else:
                 buffers.append(output_view(array, binding, shape))
-        request = self._start(_copies(feeds) if copy else feeds)
+        awaited = not copy and all(isinstance(buffer, np.ndarray) for buffer in buffers)
+        request = self._start(_copies(feeds) if copy else feeds, awaited)
         request._buffers = buffers
         return request
 
-    def _start(self, arrays: list[AnyArray]) -> Request:
+    def _start(self, arrays: list[AnyArray], awaited: bool = False) -> Request:
+        """An `awaited` run may take the short way, which ends with its results on the host."""
         engine, profile = self._engine, self._active_profile()
         route, compiled = engine._route(profile, arrays, self.strict)
         executable, weights, cut = route.executable, engine._weights, None
         self._setting, self._expected.sizes = route.setting, {}
         self._compile_count += compiled
-        if self._memory_budget is not None and executable.scratch_bytes > self._memory_budget:
+        code = executable.compiled
+        if self._memory_budget is not None and code.scratch_bytes > self._memory_budget:
             raise EngineError(
-                f"These shapes need {executable.scratch_bytes:,} bytes of scratch memory, over "
-                f"the budget of {self._memory_budget:,}. Call "
+                f"These shapes need {code.scratch_bytes:,} bytes of scratch memory, over the "
+                f"budget of {self._memory_budget:,}. Call "
                 "set_device_memory(engine.device_memory_size).",
                 ErrorCode.FAILED_ALLOCATION,
             )
         if route.padding:
             arrays, cut = route.padding.pad(arrays), route.padding.cut
         messages = executable.convention.messages
+        results: list[Any]
         if self.debug_sync:
             results, messages = executable.run_layer_by_layer(arrays, weights)
         elif self.profiler is None:
-            results = executable(arrays, weights)
+            arguments = executable.arguments(arrays, weights)
+            results = code.run(arguments) if awaited else code(*arguments)
         else:
             results, times = executable.run_profiled(arrays, weights)
             self._last_times = times
             if self.enqueue_emits_profile:
                 self._report(times)
-        return Request(
-            self._plan.settings.outputs,
-            results,
-            messages,
-            cut,
-            self.error_recorder,
-        )
+        return Request(self._plan.settings.outputs, results, messages, cut, self.error_recorder)
 
     def _report(self, times: Sequence[tuple[str, float]]) -> None:
         if not hasattr(self.profiler, "report_layer_time"):

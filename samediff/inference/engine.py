@@ -153,7 +153,7 @@ class Engine:
         """The most scratch bytes that a run needs. Asking compiles each profile's `max`."""
         for setting in self._at_bound("max"):
             self._executable(self._key(setting), setting, strict=False)
-        return max((each.scratch_bytes for each in self._executables()), default=0)
+        return max((each.compiled.scratch_bytes for each in self._executables()), default=0)
 
     # Looking inside, and refitting
 
@@ -163,7 +163,7 @@ class Engine:
         setting = usual[0] if usual and shapes is None else self._plan.inputs.setting(shapes or {})
         executable, _ = self._executable(self._key(setting), setting, strict=False)
         return Inspection(
-            executable.layers, executable.convention.xla_options, executable.scratch_bytes
+            executable.layers, executable.convention.xla_options, executable.compiled.scratch_bytes
         )
 
     def compare(

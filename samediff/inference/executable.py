@@ -2,13 +2,14 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from samediff.compiler import disk_cache
-from samediff.compiler.device import launching, on_gpu, start_cudnn
+from samediff.compiler.compiled import Compiled
+from samediff.compiler.device import on_gpu, start_cudnn
 from samediff.compiler.lowering import Lowering
 from samediff.compiler.xla import tracing
 from samediff.graph import DynamicCustomOp
@@ -19,7 +20,7 @@ from samediff.inference.inspector import Layer, fused_layers
 from samediff.inference.plan import Plan
 from samediff.inference.profiler import layer_times
 from samediff.inference.profiles import Setting
-from samediff.inference.program import Convention, Results, SizedProgram
+from samediff.inference.program import Convention, SizedProgram
 from samediff.inference.weights import Weights
 
 logger = logging.getLogger("samediff")
@@ -37,7 +38,7 @@ class Executable:
         self, plan: Plan, setting: Setting, weights: Weights, checksum: str | None
     ) -> None:
         self._plan, self._setting = plan, setting
-        self._traceable: tuple[jax.stages.Compiled, list[Layer]] | None = None
+        self._traceable: tuple[Compiled, list[Layer]] | None = None
         self._bound: tuple[Weights | None, list[jax.Array]] = None, []
         cached = disk_cache.load(self._cache_key(checksum, weights)) if checksum else None
         self.was_compiled = cached is None
@@ -54,13 +55,17 @@ class Executable:
         """Its graph, which code from the cache can do without."""
         return SizedProgram(self._plan, self._setting)
 
-    def __call__(self, arrays: Sequence[Any], weights: Weights) -> Results:
-        """Starts a run on one array per input of the engine."""
-        return self._launch(self.compiled, self._arguments(arrays, weights))
+    def arguments(self, arrays: Sequence[Any], weights: Weights) -> list[Any]:
+        """What `compiled` takes, from one array per input of the engine."""
+        arguments = [arrays[i] for i in self.convention.feed_positions] + self.bind(weights)
+        if self.convention.takes_entropy:
+            graph = self._plan.graph
+            arguments.append(graph._entropy_for(ENGINE_STREAM, graph._next_evaluation()))
+        return arguments
 
     def run_layer_by_layer(
         self, arrays: Sequence[Any], weights: Weights
-    ) -> tuple[Results, list[str]]:
+    ) -> tuple[list[jax.Array], list[str]]:
         """Runs each node by itself, waits for it and logs it. Also gives the checks' messages."""
 
         def log(op: DynamicCustomOp, inputs: Sequence[Any], results: Sequence[jax.Array]) -> None:
@@ -71,23 +76,23 @@ class Executable:
 
         lowering = Lowering(self.program.outputs, self._plan.settings.checks, log)
         with tracing(self._plan.options):
-            results = self.program.trace(lowering, weights, self._arguments(arrays, weights))
+            results = self.program.trace(lowering, weights, self.arguments(arrays, weights))
         return results, lowering.messages
 
     def run_profiled(
         self, arrays: Sequence[Any], weights: Weights
-    ) -> tuple[Results, list[tuple[str, float]]]:
+    ) -> tuple[list[jax.Array], list[tuple[str, float]]]:
         """Runs under a trace. Also gives each layer's milliseconds."""
         with jax.enable_x64(True):
-            arguments = jax.block_until_ready(jax.device_put(self._arguments(arrays, weights)))
+            arguments = jax.block_until_ready(jax.device_put(self.arguments(arrays, weights)))
         if self._traceable is None:
             compiled = self.compiled
             if on_gpu():  # a trace of a CUDA graph does not say which layer a kernel belongs to
                 compiled = self.program.lower(weights)[0].without_cuda_graphs().compile()
-            jax.block_until_ready(self._launch(compiled, arguments))  # loads the kernels
+            jax.block_until_ready(compiled(*arguments))  # loads the kernels
             self._traceable = compiled, self._layers_of(compiled)
         compiled, layers = self._traceable
-        return layer_times(lambda: self._launch(compiled, arguments), layers)
+        return layer_times(lambda: compiled(*arguments), layers)
 
     def persist(self, checksum: str, weights: Weights) -> None:
         """Keeps the compiled code on disk, for when the file with this checksum is loaded."""
@@ -102,36 +107,16 @@ class Executable:
         return bound[1]
 
     @functools.cached_property
-    def scratch_bytes(self) -> int:
-        """The device memory that a run needs besides its inputs, outputs and weights."""
-        analysis: Any = self.compiled.memory_analysis()
-        return int(analysis.temp_size_in_bytes)
-
-    @functools.cached_property
     def layers(self) -> list[Layer]:
         """The fused layers."""
         return self._layers_of(self.compiled)
 
-    def _layers_of(self, compiled: jax.stages.Compiled) -> list[Layer]:
-        return fused_layers(compiled.as_text() or "", self.program.outputs)
+    def _layers_of(self, compiled: Compiled) -> list[Layer]:
+        return fused_layers(compiled.xla.as_text() or "", self.program.outputs)
 
-    def _compile(self, weights: Weights) -> tuple[jax.stages.Compiled, Convention]:
+    def _compile(self, weights: Weights) -> tuple[Compiled, Convention]:
         lowered, convention = self.program.lower(weights)
         return lowered.compile(), convention
-
-    def _launch(self, compiled: Callable[..., Results], arguments: Sequence[Any]) -> Results:
-        with launching():
-            if not self.convention.is_wide:
-                return compiled(*arguments)
-            with jax.enable_x64(True):
-                return compiled(*arguments)
-
-    def _arguments(self, arrays: Sequence[Any], weights: Weights) -> list[Any]:
-        arguments = [arrays[i] for i in self.convention.feed_positions] + self.bind(weights)
-        if self.convention.takes_entropy:
-            graph = self._plan.graph
-            arguments.append(graph._entropy_for(ENGINE_STREAM, graph._next_evaluation()))
-        return arguments
 
     def _cache_key(self, checksum: str, weights: Weights) -> str:
         # The file names a user's op, but does not hold its code, which may have changed.

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from samediff.compiler import CompilerOptions
-from samediff.compiler.device import launching
 from samediff.compiler.xla import compile_function
 from samediff.graph.data import AnyArray, to_device
 
@@ -80,8 +79,7 @@ def _changed(
 ) -> list[AnyArray]:
     batched = _batched(arrays, axes)
     if on_device and not all(isinstance(x, np.ndarray) for x in batched):
-        with launching(), jax.enable_x64(True):
-            changed = iter(on_device(*batched))
+        changed = iter(on_device(*batched))
     else:
         changed = map(on_host, batched, _batched(axes, axes))
     return [x if axis is None else next(changed) for x, axis in zip(arrays, axes, strict=True)]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from samediff.compiler.device import on_cpu
 from samediff.graph.traversal import sorted_ops
 from samediff.graph.types import element_count
 from samediff.ops.cnn.convolution import Conv
@@ -48,11 +49,6 @@ class Chunking(NamedTuple):
 
 
 ONE_STEP = Chunking(1, 1)
-
-
-def on_cpu() -> bool:
-    """Whether training runs on the CPU."""
-    return bool(jax.default_backend() == "cpu")
 
 
 def chunking_for(program: Differentiated, span: int) -> Chunking:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from samediff.compiler.device import on_cpu
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable
 from samediff.graph.data import AnyArray, as_array, read_array
@@ -154,7 +155,7 @@ def _named(batch: Any, names: Sequence[str | SDVariable]) -> Mapping[Any, Any]:
 
 def _near_host(column: AnyArray) -> AnyArray:
     """As NumPy where that is free, since NumPy picks rows faster than a JAX call starts."""
-    if isinstance(column, jax.Array) and jax.default_backend() == "cpu":
+    if isinstance(column, jax.Array) and on_cpu():
         return np.asarray(column)
     return column
 

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+
+from samediff.compiler.transfer import to_host
 
 # Positive faults are the numbers of the program's own checks.
 LOSS_NOT_FINITE, GRADIENT_NOT_FINITE = -1, -2
@@ -34,7 +35,7 @@ class Ledger(NamedTuple):
     @classmethod
     def read(cls, vector: jax.Array) -> Self:
         """Waits for the steps behind `vector`."""
-        return cls(*np.asarray(vector).tolist())
+        return cls(*to_host([vector])[0].tolist())
 
     @classmethod
     def unpack(cls, vector: jax.Array) -> Self:

@@ -56,10 +56,7 @@ class Memory:
 
             weights = dict(zip((x.name for x in variables), placement.read(variables), strict=True))
             layout = [shardings[i] for i in new]
-            with jax.enable_x64(True):
-                arrays = compile_function(initial, [weights], options, out_shardings=layout)(
-                    weights
-                )
+            arrays = compile_function(initial, [weights], options, out_shardings=layout)(weights)
             found |= zip(new, arrays, strict=True)
         result = type(self)()
         result.arrays, result._slots = [found[i] for i in range(len(types))], optimiser.slots

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterator
 import jax
 import numpy as np
 
+from samediff.compiler.device import on_cpu
 from samediff.graph import SDVariable
 from samediff.graph.data import to_device
 from samediff.graph.feeds import read_feeds
-from samediff.training.chunking import IDLE, chunking_for, on_cpu
+from samediff.training.chunking import IDLE, chunking_for
 from samediff.training.data import Table
 from samediff.training.trainer import Trainer
 

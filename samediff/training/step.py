@@ -1,18 +1,19 @@
 """The compiled training step: forward, backward and a guarded update in one executable."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from samediff.compiler import CompilerOptions
+from samediff.compiler.device import on_cpu
 from samediff.compiler.xla import compile_function
 from samediff.graph import SDVariable
 from samediff.graph.types import at_least_float32
 from samediff.ops.random.keys import as_key
-from samediff.training.chunking import IDLE, Chunking, on_cpu
+from samediff.training.chunking import IDLE, Chunking
 from samediff.training.ledger import GRADIENT_NOT_FINITE, LOSS_NOT_FINITE, Ledger
 from samediff.training.objective import Differentiated
 from samediff.training.optimiser import Optimiser, Weights, select
@@ -102,7 +103,7 @@ class Step:
         loss, gradients, statistics, fault = program(values)
 
         is_guarded = program.is_scaled or self.optimiser.config.guard_gradients
-        overflowed = ~_all_finite(list(gradients.values())) if is_guarded else jnp.bool_(False)
+        overflowed = ~_all_finite(gradients.values()) if is_guarded else jnp.bool_(False)
         # A loss scale that is too large is no failure: the update is skipped, and the scale halved.
         is_hopeless = overflowed & (ledger.scale <= 1) if program.is_scaled else overflowed
         number = jnp.where(is_hopeless, GRADIENT_NOT_FINITE, 0)
@@ -169,7 +170,9 @@ def _guarded(condition: jax.Array, new: Callable[[], Any], old: Any) -> Any:
     return select(jax.lax.optimization_barrier(condition), new(), old)
 
 
-def _all_finite(arrays: Sequence[jax.Array]) -> jax.Array:
-    """A NaN or an infinity survives a sum, which is the cheapest reduction."""
-    sums = [jnp.sum(x, dtype=at_least_float32(x.dtype)) for x in arrays]
-    return jnp.isfinite(jnp.stack(sums)).all()
+def _all_finite(arrays: Iterable[jax.Array]) -> jax.Array:
+    """A NaN or an infinity survives a sum. Adding arrays of one shape first saves kernels."""
+    totals: dict[tuple[int, ...], jax.Array] = {}
+    for x in arrays:
+        totals[x.shape] = totals.get(x.shape, 0) + x.astype(at_least_float32(x.dtype))
+    return jnp.isfinite(sum(total.sum() for total in totals.values()))

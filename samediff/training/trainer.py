@@ -11,6 +11,8 @@ import jax
 import numpy as np
 
 from samediff.compiler.cache import BoundedCache
+from samediff.compiler.lowering import failure_message
+from samediff.compiler.transfer import to_host
 from samediff.compiler.xla import device_error
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, VariableType
@@ -136,8 +138,7 @@ class Trainer:
         self.batching = None
         self.raise_failure()
         loss, fault = self.launch(self.program_for(arrays), arrays, check_first=runs_ahead)
-        self._pending[-1][0].copy_to_host_async()
-        is_bad = fault is not None and np.asarray(fault)[0]
+        is_bad = fault is not None and to_host([fault])[0][0]
         self.settle(keep=1 if runs_ahead and not is_bad else 0)
         self.raise_failure()
         return loss if runs_ahead else loss.dtype.type(self.position.loss)
@@ -175,13 +176,12 @@ class Trainer:
             key, lambda: Step(program, optimiser, placement, options, arguments, chunking)
         )
         try:
-            with jax.enable_x64(True):
-                fault = step.check(arguments) if check_first else None
-                with uninterrupted():
-                    arrays, self.memory.arrays, ledger, loss = step.compiled(*arguments)
-                    placement.write(variables, arrays)
-                    self._pending.append((ledger, None))
-                    self._ledger, self._starts_epoch = ledger, False
+            fault = step.check(arguments) if check_first else None
+            with uninterrupted():
+                arrays, self.memory.arrays, ledger, loss = step.compiled(*arguments)
+                placement.write(variables, arrays)
+                self._pending.append((ledger, None))
+                self._ledger, self._starts_epoch = ledger, False
         except jax.errors.JaxRuntimeError as error:
             raise device_error("run a training step", error) from error
         return loss, fault
@@ -200,7 +200,6 @@ class Trainer:
     def end_epoch(self, history: History) -> None:
         """Ends the epoch after the steps launched so far. Its loss joins `history` when settled."""
         ledger = self._upload(self.position) if self._ledger is None else self._ledger
-        ledger.copy_to_host_async()
         with uninterrupted():
             self._pending.append((ledger, history))
             self._ledger, self._starts_epoch = ledger, True
@@ -266,8 +265,7 @@ class Trainer:
                 "sd.calculate_gradients shows which; look for a root, log or division at 0."
             )
         else:
-            cause = self._messages[int(ledger.fault) - 1]
-            cause = cause.replace("{}", str(int(ledger.fault_value)))
+            cause = failure_message(self._messages, int(ledger.fault), int(ledger.fault_value))
         place = f" (epoch {self.epochs + 1}, batch {ledger.batches + 1:.0f})" * bool(self.batching)
         return (
             f"Training stopped at step {ledger.steps + 1:.0f}{place}. {cause} "

@@ -18,7 +18,7 @@ def op_names(outputs, feeds=None, training=False):
 
 
 def executable(outputs, feeds=None, training=False):
-    return outputs[0].sd._runner.prepare(feeds, tuple(outputs), training)[0].compiled
+    return outputs[0].sd._runner.prepare(feeds, tuple(outputs), training)[0].compiled.xla
 
 
 def normal(*shape, seed=0):

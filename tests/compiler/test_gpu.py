@@ -20,7 +20,8 @@ def relative_error(found, exact):
 
 def test_xla_accepts_every_option():
     options = xla._CUDA_OPTIONS | xla._CUDA_OPTIONS_WITHOUT_LOOPS | xla._CUDA_OPTIONS_WHEN_SMALL
-    assert [name for name, value in options.items() if not xla._is_accepted(name, value)] == []
+    pairs = [*options.items(), *xla._CUDA_OPTIONS_WHEN_LARGE.items()]
+    assert [name for name, value in pairs if not xla._is_accepted(name, value)] == []
 
 
 def test_tf32_can_be_turned_off(sd):

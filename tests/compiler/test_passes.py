@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samediff import CompilerOptions, SameDiff, SameDiffError
-from samediff.compiler.passes import PASSES, pooling, strides, sums, unrolling
+from samediff.compiler.passes import PASSES, pointwise, pooling, strides, sums, unrolling
 from samediff.graph.traversal import nested_ops
 from samediff.ops.cnn.windows import PADDING_MODES
 from tests.compiler.support import normal, op_names, optimised_ops
@@ -23,8 +23,9 @@ def sd():
 def gpu_passes_everywhere():
     """They emit ordinary ops, so any device can check them."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in (pooling, strides, sums, unrolling):
+        for module in (pointwise, pooling, strides, sums, unrolling):
             patch.setattr(module, "on_gpu", lambda: True)
+        patch.setattr(pointwise, "_FEWEST_PIXELS", 0)
         yield
 
 
@@ -79,6 +80,7 @@ def recurrent(sd, x):
 # Each keeps a value of rank 4.
 STEPS = {
     "conv": lambda sd, x: sd.layers.conv(x, 3, 3, padding=1, bias=normal(3)),
+    "pointwise": lambda sd, x: sd.layers.conv(x, 3, 1),
     "strided": lambda sd, x: sd.layers.conv(x, 2, 3, stride=2, padding_mode="same_lower"),
     "batch_norm": batch_norm,
     "batch_norm_last": lambda sd, x: batch_norm(sd, x, 3),
@@ -262,3 +264,17 @@ def test_column_sums_split(sd):
 def test_an_unknown_pass_is_an_error():
     with pytest.raises(SameDiffError, match="Did you mean 'fuse_gelu'"):
         CompilerOptions(disabled_passes=["fuse_glu"])
+
+
+@pytest.mark.parametrize(
+    ("becomes_a_product", "options"),
+    [
+        (True, {}),
+        (False, {"stride": 2, "padding": 2}),
+        (False, {"padding": 1}),
+        (False, {"groups": 2}),
+    ],
+)
+def test_pointwise_convolutions(sd, becomes_a_product, options):
+    y = sd.layers.conv(weight(sd, 2, 4, 4, 4), 6, 1, bias=normal(6), **options)
+    assert ("conv" not in check_preserved(sd, y)) == becomes_a_product

@@ -158,6 +158,9 @@ def test_misuse_is_explained(sd):
         (lambda: Top(sd, x, count=4), "Cannot make 'protocol_top' at .*test_op_protocol"),
         (lambda: setattr(Cube(sd, x), "power", 2), "immutable"),
         (lambda: type("Add", (DynamicCustomOp,), {"op_name": "add"}), "built-in"),
+        (lambda: type("Own", (Cube,), {"prepare": print}), "Every op has 'prepare'"),
+        (lambda: type("Own", (Cube,), {"_create": print}), "Every op has '_create'"),
+        (lambda: type("Own", (Cube,), {"__annotations__": {"key": int}}), "Every op has 'key'"),
         (lambda: type("Nameless", (Cube,), {})(sd, x), "needs a class field"),
     ):
         with pytest.raises(SameDiffError, match=message) as caught:

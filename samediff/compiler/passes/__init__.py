@@ -13,8 +13,10 @@ from samediff.compiler.passes.kernels import gpu_kernels
 from samediff.compiler.passes.layout import channels_last, kernels_last
 from samediff.compiler.passes.loops import defer_sums, hoist_from_loops, sink_from_loops
 from samediff.compiler.passes.norms import fuse_norms
+from samediff.compiler.passes.pointwise import pointwise_products
 from samediff.compiler.passes.pooling import gather_pool_gradients, pool_early
 from samediff.compiler.passes.products import merge_products
+from samediff.compiler.passes.short_attention import short_attention
 from samediff.compiler.passes.strides import fold_strides
 from samediff.compiler.passes.sums import split_column_sums
 from samediff.compiler.passes.unrolling import unroll_loops
@@ -51,12 +53,14 @@ _SCHEDULE: dict[str, Pass] = {
     "pool_early": everywhere(pool_early),
     "gather_pool_gradients": everywhere(gather_pool_gradients),
     "fold_strides": everywhere(fold_strides),
+    "pointwise_products": everywhere(pointwise_products),
     "split_column_sums": split_column_sums,
     "gpu_kernels": everywhere(gpu_kernels),
     "kernels_last": everywhere(kernels_last),
     "fold_constants": fold_constants,
 }
-PASSES = CLEANUP | _FUSIONS | _LAYOUT | _FOR_TRAINING | _SCHEDULE
+FOR_SERVING: dict[str, Pass] = {"short_attention": short_attention}
+PASSES = CLEANUP | _FUSIONS | _LAYOUT | _FOR_TRAINING | _SCHEDULE | FOR_SERVING
 
 # These need no shapes and suit any device, so an engine's file holds their result.
 PORTABLE = (*CLEANUP, *_FUSIONS)

@@ -1,10 +1,9 @@
 """Runs convolutions channels last, as the hardware prefers, with few transposes between them."""
 
 from samediff.compiler.device import on_gpu
+from samediff.compiler.passes.patterns import differentiated_inputs
 from samediff.graph import DynamicCustomOp, SDVariable
 from samediff.graph.rewrite import Variables, rewrite
-from samediff.graph.traversal import sorted_ops
-from samediff.graph.vjp import Vjp
 from samediff.ops.array import expand_dims, moveaxis, transpose
 from samediff.ops.array.joining import Concatenate
 from samediff.ops.array.shapes import Transpose, inverse_permutation
@@ -65,7 +64,7 @@ def channels_last(outputs: Variables) -> Variables:
 
 def kernels_last(outputs: Variables) -> Variables:
     """On a CPU, lays kernels out as XLA wants them there, which an engine then does only once."""
-    differentiated = {op.forward.args for op in sorted_ops(outputs) if isinstance(op, Vjp)}
+    differentiated = differentiated_inputs(outputs)
 
     def move(op: DynamicCustomOp) -> Variables | None:
         if (

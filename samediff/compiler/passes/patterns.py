@@ -7,6 +7,7 @@ from samediff.graph import DynamicCustomOp, SDVariable, known_value
 from samediff.graph.context import MERGED, deriving
 from samediff.graph.traversal import sorted_ops
 from samediff.graph.types import element_count
+from samediff.graph.vjp import Vjp
 
 
 def inputs_if(x: SDVariable, *op_names: str) -> tuple[SDVariable, ...]:
@@ -38,6 +39,11 @@ def split_factor(x: SDVariable) -> tuple[SDVariable, float]:
         value, factor = split_factor(args[0])
         return value, factor / divisor
     return x, 1.0
+
+
+def differentiated_inputs(outputs: Iterable[SDVariable]) -> set[tuple[SDVariable, ...]]:
+    """The inputs of each node that shares its run with its gradient, and so must stay as it is."""
+    return {op.forward.args for op in sorted_ops(outputs) if isinstance(op, Vjp)}
 
 
 def fusing(op: DynamicCustomOp, inputs: Iterable[SDVariable]) -> AbstractContextManager[None]:

@@ -3,9 +3,9 @@
 import math
 
 from samediff.compiler.device import on_gpu
-from samediff.graph import DynamicCustomOp, SDVariable
+from samediff.graph import DynamicCustomOp
 from samediff.graph.rewrite import Variables, rewrite
-from samediff.graph.types import element_count
+from samediff.graph.types import byte_count
 from samediff.ops.control.scan import Scan
 
 # An unrolled body may hold this many nodes, since compile time grows with them. A product is a
@@ -29,13 +29,9 @@ def unroll_loops(outputs: Variables) -> Variables:
 def copies_for(loop: Scan) -> int:
     """How many iterations to put in one: a divisor of the length, if one is near the budget."""
     ops = [op for op in loop.body.ops if op.args]
-    traffic = sum(_bytes(x) for op in ops for x in (*op.args, *op.outputs))
+    traffic = sum(byte_count(x) for op in ops for x in (*op.args, *op.outputs))
     if not loop.length or traffic > _LONG_BODY_BYTES or any(op.bodies for op in ops):
         return 1
     weight = sum(_PRODUCT_WEIGHT if op.precision == "low" else 1 for op in ops)
     most = min(_MOST_COPIES, loop.length, max(1, _NODE_BUDGET // max(weight, 1)))
     return next((n for n in range(most, math.ceil(most / 2) - 1, -1) if loop.length % n == 0), most)
-
-
-def _bytes(x: SDVariable) -> int:
-    return (element_count(x.shape) or 0) * x.dtype.itemsize

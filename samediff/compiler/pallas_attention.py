@@ -1,0 +1,111 @@
+"""Attention over few keys as one Pallas kernel, in which a block of queries sees all keys at once.
+
+JAX means to drop the Triton backend that it is written for, so `is_available` is asked first.
+"""
+
+import functools
+import logging
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from samediff.compiler.device import has_flash_attention, on_gpu
+from samediff.errors import first_line
+
+logger = logging.getLogger("samediff")
+
+_QUERIES_PER_BLOCK, _WARPS = 16, 4
+_SMALLEST_BLOCK = 16  # that the matrix units take
+
+
+@functools.cache
+def is_available() -> bool:
+    """Whether this card and this JAX can run the kernel."""
+    if not has_flash_attention():
+        return False
+    warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+    x = jax.ShapeDtypeStruct((1, 16, 1, 16), np.float16)
+    try:
+        jax.jit(lambda x: attend([x] * 3, None, (0, 0, 0), 1, 1, 1.0, False)).lower(x)
+    except Exception as error:
+        logger.info("Short attention runs as cuDNN's, since Pallas failed: %s", first_line(error))
+        return False
+    return True
+
+
+def attend(
+    sources: Sequence[jax.Array],
+    bias: jax.Array | None,
+    first_heads: Sequence[int],
+    heads: int,
+    key_heads: int,
+    scale: float,
+    causal: bool,
+) -> jax.Array:
+    """[batch, queries, heads, size], from a float32 `bias` and the three `sources`.
+
+    Those hold the queries, keys and values as [batch, length, any heads, size], from
+    `first_heads` on. Off a GPU the kernel is interpreted, which serves tests.
+    """
+    from jax.experimental import pallas  # slow to import
+    from jax.experimental.pallas import triton
+
+    (batch, queries, _, size), keys = sources[0].shape, sources[1].shape[1]
+    rows, columns = _QUERIES_PER_BLOCK, max(_SMALLEST_BLOCK, pallas.next_power_of_2(keys))
+
+    def kernel(q: Any, k: Any, v: Any, *others: Any) -> None:
+        *biases, out = others
+        query = pallas.program_id(2) * rows + jnp.arange(rows)[:, None]
+        is_query, is_key = query < queries, jnp.arange(columns) < keys
+        q = triton.load(q, mask=is_query, other=0.0)
+        k, v = (triton.load(ref, mask=is_key[:, None], other=0.0) for ref in (k, v))
+        scores = _product(q, k.T) * scale
+        for ref in biases:
+            is_held = is_key[None] & is_query if ref.shape[0] > 1 else is_key[None]
+            scores += triton.load(ref, mask=is_held, other=0.0)
+        is_seen = is_key[None] & (jnp.arange(columns)[None] <= query) if causal else is_key[None]
+        scores = jnp.where(is_seen, scores, -jnp.inf)
+        peak = jnp.maximum(scores.max(1), np.finfo(np.float32).min)[:, None]
+        # The scale may be fused into the subtraction, which for huge scores then misses 0 by far.
+        powers = jnp.exp(jnp.where(scores == peak, 0, scores - peak))
+        total = powers.sum(1)[:, None]
+        result = _product(powers.astype(v.dtype), v) / jnp.where(total == 0, 1, total)
+        triton.store(out, result.astype(out.dtype), mask=is_query)
+
+    def query_block(first: int) -> Any:
+        return pallas.BlockSpec((None, rows, None, size), lambda b, h, i: (b, i, first + h, 0))
+
+    def key_block(first: int) -> Any:
+        return pallas.BlockSpec(
+            (None, columns, None, size),
+            lambda b, h, i: (b, 0, first + h // (heads // key_heads), 0),
+        )
+
+    def bias_block(shape: Sequence[int]) -> Any:
+        return pallas.BlockSpec(
+            (None, None, rows if shape[2] > 1 else 1, columns),
+            lambda *place: (*(p if n > 1 else 0 for p, n in zip(place, shape, strict=False)), 0),
+        )
+
+    biases = [] if bias is None else [jnp.broadcast_to(bias, (*bias.shape[:3], keys))]
+    blocks = [query_block(first_heads[0]), *map(key_block, first_heads[1:])]
+    with jax.enable_x64(False):
+        result: jax.Array = pallas.pallas_call(
+            kernel,
+            jax.ShapeDtypeStruct((batch, queries, heads, size), sources[0].dtype),
+            grid=(batch, heads, pallas.cdiv(queries, rows)),
+            in_specs=[*blocks, *(bias_block(each.shape) for each in biases)],
+            out_specs=query_block(0),
+            compiler_params=triton.CompilerParams(num_warps=_WARPS, num_stages=1),
+            interpret=not on_gpu(),
+            name="short_attention",
+        )(*sources, *biases)
+    return result
+
+
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.dot(a, b, precision="default", preferred_element_type=jnp.float32)
