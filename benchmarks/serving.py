@@ -43,11 +43,9 @@ def small_engine() -> Engine:
 
 def serve(engine: Engine, seed: int, requests: int) -> int:
     """How many answers were wrong. The context is strict, so a compile would be an error."""
-    context, rng, wrong = (
-        engine.create_execution_context(strict=True),
-        np.random.default_rng(seed),
-        0,
-    )
+    context = engine.create_execution_context(strict=True)
+    rng = np.random.default_rng(seed)
+    wrong = 0
     for _ in range(requests):
         start = rng.integers(len(ROWS) - LARGEST)
         x = ROWS[start : start + rng.integers(1, LARGEST + 1)]

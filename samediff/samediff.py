@@ -12,6 +12,8 @@ from samediff.compiler.runner import Runner
 from samediff.compiler.to_jax import to_jax
 from samediff.diagnostics.blockers import GradientReport, explain_gradient
 from samediff.diagnostics.non_finite import NonFinite, default_targets, find_non_finite
+from samediff.display.drawing import Drawing, draw
+from samediff.display.plots import plot_gradient_flow
 from samediff.display.summary import summarise
 from samediff.errors import SameDiffError
 from samediff.graph import Dim, DTypeLike, Operand, SDVariable, VariableType, surgery
@@ -37,7 +39,6 @@ from samediff.training.fitting import Fit
 from samediff.training.trainer import Trainer
 
 if TYPE_CHECKING:
-    from samediff.display.drawing import Drawing
     from samediff.namespace_types import Layers
 
 Named = str | SDVariable
@@ -131,8 +132,6 @@ class SameDiff(OpGraph):
 
         `gradient=(loss, variable)` marks that gradient's path, and the places where it stops.
         """
-        from samediff.display.drawing import draw
-
         if gradient is not None and (not isinstance(gradient, tuple | list) or len(gradient) != 2):
             raise SameDiffError("gradient is a pair: sd.draw(gradient=(loss, variable)).")
         pair = None if gradient is None else (self[gradient[0]], self[gradient[1]])
@@ -140,8 +139,6 @@ class SameDiff(OpGraph):
 
     def plot_gradient_flow(self, feeds: Feeds | None = None, ax: Any = None) -> Any:
         """Plots each layer's gradient norm in training mode; gives the axes. Needs `matplotlib`."""
-        from samediff.display.plots import plot_gradient_flow
-
         return plot_gradient_flow(self.calculate_gradients(feeds, training=True), ax)
 
     def _repr_mimebundle_(self, **options: Any) -> Any:

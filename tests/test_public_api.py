@@ -1,11 +1,15 @@
 """Pins the public names. After a change that you mean, run `python -m tests.test_public_api`."""
 
 import argparse
+import dataclasses
 import inspect
 from pathlib import Path
 
 from samediff import SameDiff, SDVariable
 from samediff.cli import _parser
+from samediff.compiler.passes import PASSES
+from samediff.graph.registry import is_built_in, registered_ops
+from samediff.inference.plan import Settings
 from samediff.ops.namespaces import NAMESPACES
 from tools.write_api_reference import PAGE, arguments_of, page, sections
 
@@ -19,10 +23,20 @@ def commands():
             yield f"$ samediff {name} {' '.join(action.option_strings) or action.dest}"
 
 
+def names_in_files():
+    """Saved files hold these, so they must go on meaning the same."""
+    yield from (f"file: pass {name}" for name in PASSES)
+    yield from (f"file: engine setting {field.name}" for field in dataclasses.fields(Settings))
+    for name, op_class in registered_ops().items():
+        if is_built_in(op_class):
+            yield f"file: op {name}"
+            yield from (f"file: op {name}, attribute {each}" for each in op_class._defaults)
+
+
 def public_api():
-    sd, lines = SameDiff(), list(commands())
+    sd, lines = SameDiff(), [*commands(), *names_in_files()]
     for section, entries in sections().items():
-        prefix = f"{section}." if section.startswith("samediff") else ""
+        prefix = f"{section}."
         for entry in entries:
             lines.append(f"{prefix}{entry.name}{entry.arguments}")
             lines += (f"{prefix}{entry.name}.{m.name}{m.arguments}" for m in entry.members)

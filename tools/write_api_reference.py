@@ -8,27 +8,20 @@ import functools
 import importlib
 import inspect
 import pathlib
-import pkgutil
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 PAGE = pathlib.Path(__file__).parent.parent / "docs" / "api.md"
 
-MODULES = ["inference", "training", "testing", "diagnostics", "ops", "onnx", "onnx.backend"]
-# Classes that users get from a method, and never import.
-RETURNED = (
-    "samediff.ops.control.loop:Loop",
-    "samediff.ops.control.loop:Recurrence",
-    "samediff.graph.builder:OpBuilder",
-    "samediff.display.drawing:Drawing",
-    "samediff.inference.profiles:Range",
-)
+MODULES = [
+    "inference", "training", "testing", "diagnostics", "display", "ops", "onnx", "onnx.backend",
+]  # fmt: skip
 # Classes that only the library makes, so that their constructors are not public.
 MADE_FOR_USERS = {
     "SDVariable", "Engine", "ExecutionContext", "Request", "Binding", "Deviation", "Inspection",
     "Layer", "GradientReport", "NonFinite", "History", "Progress", "Node",
-    *(name.partition(":")[2] for name in RETURNED),
+    "Loop", "Recurrence", "OpBuilder", "Drawing", "Range",
 }  # fmt: skip
 # What the compiler asks of an op. The catalogue uses these, and they may change.
 COMPILER_HOOKS = {
@@ -102,7 +95,6 @@ def sections() -> dict[str, list[Entry]]:
     for path in ("samediff", *(f"samediff.{name}" for name in MODULES)):
         module = importlib.import_module(path)
         found[path] = {name: getattr(module, name) for name in module.__all__}
-    found["Returned objects"] = {p.partition(":")[2]: pkgutil.resolve_name(p) for p in RETURNED}
     classes = {v for values in found.values() for v in values.values() if inspect.isclass(v)}
     homes: dict[int, str] = {}
 

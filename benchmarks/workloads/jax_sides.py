@@ -25,11 +25,9 @@ def served(engine: Engine, feeds: dict[str, Any], from_host: bool = False) -> Ru
 
 
 def jitted(function: Callable[..., Any], weights: Any, x: Any, from_host: bool = False) -> Run:
-    call, weights, x = (
-        jax.jit(function),
-        jax.device_put(weights),
-        x if from_host else jax.device_put(x),
-    )
+    call = jax.jit(function)
+    weights = jax.device_put(weights)
+    x = x if from_host else jax.device_put(x)
     result = flat(jax.tree.leaves(call(weights, x)))
     if from_host:
         return Run(lambda: np.asarray(call(weights, x)), lambda _: None, result)

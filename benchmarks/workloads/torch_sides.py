@@ -64,10 +64,8 @@ def to_numpy(x: torch.Tensor) -> np.ndarray:
 def served(model: torch.nn.Module, x: np.ndarray, from_host: bool = False) -> Run:
     torch.set_grad_enabled(False)
     dtype = torch.float16 if ON_GPU else torch.float32
-    fast, staged = (
-        compiled(Casting(model.to(dtype).eval(), dtype), frozen=True),
-        torch.from_numpy(x).to(DEVICE),
-    )
+    fast = compiled(Casting(model.to(dtype).eval(), dtype), frozen=True)
+    staged = torch.from_numpy(x).to(DEVICE)
     replay = graphed(lambda: fast(staged))
 
     def round_trip() -> np.ndarray:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from samediff.graph import DType, Operand, SDVariable, Shape, as_float, as_variable
-from samediff.graph.types import BOOL, FLOATS, INT64, at_least_float32
+from samediff.graph.types import INT64, at_least_float32, value_range
 from samediff.ops.cnn.windows import (
     Padding,
     PerAxis,
@@ -66,7 +66,7 @@ class MaxPool(Pool):
 
 
 def _lowest(x: jax.Array) -> float:
-    return -np.inf if x.dtype in FLOATS else False if x.dtype == BOOL else np.iinfo(x.dtype).min
+    return value_range(x.dtype)[0]
 
 
 def _beats(x: jax.Array, best: jax.Array) -> jax.Array:

@@ -1,8 +1,8 @@
 """Normalisation across neighbouring channels."""
 
 from samediff.errors import SameDiffError
-from samediff.graph import Operand, SDVariable, as_float, cast
-from samediff.graph.types import as_int, at_least_float32
+from samediff.graph import Operand, SDVariable, as_float, cast, widened
+from samediff.graph.types import as_int
 from samediff.ops.array import pad
 from samediff.ops.math import square
 
@@ -19,7 +19,7 @@ def local_response_norm(
     x, size = as_float(x), as_int(size, "size", 1)
     if x.ndim < 2:
         raise SameDiffError(f"Expected [batch, channels, ...], but got {x}.")
-    wide = cast(x, at_least_float32(x.dtype))
+    wide = widened(x)
     squares = pad(square(wide), [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)])
     first, *others = (squares[:, start : start + 1 - size or None] for start in range(size))
     return cast(wide * (bias + alpha / size * sum(others, first)) ** -beta, x.dtype)

@@ -126,6 +126,11 @@ def spatial_rank(shape: Shape) -> int:
 
 def padding_pairs(padding: Padding, rank: int) -> list[tuple[int, int]]:
     """One (pre, post) pair per spatial axis."""
+    if isinstance(padding, str):
+        raise SameDiffError(
+            f"The padding is numbers, not {padding!r}. To keep the size, pass "
+            "padding_mode='same_upper'."
+        )
     entries = padding if isinstance(padding, Sequence) else [padding] * rank
     if rank == 1 and len(entries) == 2 and not isinstance(entries[0], Sequence):
         entries = [entries]  # type: ignore[list-item]

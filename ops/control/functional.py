@@ -97,9 +97,8 @@ def scan(
         reverse=reverse,
         checkpoint=checkpoint,
     )
-    return jax.tree.unflatten(
-        jax.tree.structure(init), results[: len(carries)]
-    ), jax.tree.unflatten(structure, results[len(carries) :])
+    finals = jax.tree.unflatten(jax.tree.structure(init), results[: len(carries)])
+    return finals, jax.tree.unflatten(structure, results[len(carries) :])
 
 
 def while_loop(
@@ -116,10 +115,8 @@ def while_loop(
         current = [recurrence.output for recurrence in recurrences]
         loop.add_trip_limit(cond(jax.tree.unflatten(structure, current)), "while")
         following = body(jax.tree.unflatten(structure, current))
-        return _leaves_like(following, structure, "The body's result must be shaped like init"), (
-            loop,
-            recurrences,
-        )
+        leaves = _leaves_like(following, structure, "The body's result must be shaped like init")
+        return leaves, (loop, recurrences)
 
     following, (loop, recurrences) = _with_settled_dtypes(init, trace)
     if max_iterations is not None:

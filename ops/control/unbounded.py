@@ -50,10 +50,10 @@ class While(BodyOp):
 
         def test(carries: Sequence[jax.Array]) -> Any:
             (going,) = evaluate_body(self.condition, *carries, *captured)
-            # After a fault the values are wrong, and the condition might never fail.
-            return going & (
-                effects.cells[FAULT][0] == 0
-            ) if FAULT in effects.cells else going, carries
+            if FAULT in effects.cells:
+                # After a fault the values are wrong, and the condition might never fail.
+                going &= effects.cells[FAULT][0] == 0
+            return going, carries
 
         step = effects.threading(lambda state: test(evaluate_body(self.body, *state[1], *captured)))
         first = test(list(arrays[: self.varying]))

@@ -17,10 +17,11 @@ from samediff.graph import (
     as_variable,
     cast,
     promote,
+    widened,
 )
 from samediff.graph.context import next_serial
 from samediff.graph.subgraph import enclose, parameter
-from samediff.graph.types import HostArray, at_least_float32, unify
+from samediff.graph.types import HostArray, unify
 from samediff.ops.array import zeros_like
 from samediff.ops.gradient.recompute import checkpoint
 from samediff.ops.linear import KeepsDType
@@ -93,6 +94,7 @@ class CustomGradient(GradientControl):
     precision = "declared"
     rule: Subgraph
     targets: int
+    is_linear: bool = False  # in the gradient, so that scaling the loss does not disturb it
 
     def do_diff(self, gradients: Sequence[V]) -> Gradients:
         captured = self.args[1 + self.targets :]
@@ -116,6 +118,13 @@ def custom(value: Operand, inputs: V | Sequence[V], gradient: Callable[[V, V], A
     >>> float(sd.grad(y, x).eval())
     1.0
     """
+    return with_rule(value, inputs, gradient, is_linear=False)
+
+
+def with_rule(
+    value: Operand, inputs: V | Sequence[V], gradient: Callable[[V, V], Any], is_linear: bool
+) -> V:
+    """As `custom`, for a rule that may be known to be linear."""
     value = as_float(value)
     targets = [inputs] if isinstance(inputs, V) else list(inputs)
     since = next_serial()
@@ -131,17 +140,19 @@ def custom(value: Operand, inputs: V | Sequence[V], gradient: Callable[[V, V], A
         for g, x in zip(found, targets, strict=True)
     ]
     (rule,), captured = enclose(parameters, results, since=since, keep_all=True)
-    return CustomGradient.of(value, *targets, *captured, rule=rule, targets=len(targets))
+    return CustomGradient.of(
+        value, *targets, *captured, rule=rule, targets=len(targets), is_linear=is_linear
+    )
 
 
-def _transforming(x: Operand, transform: Callable[[V], V]) -> V:
+def _transforming(x: Operand, transform: Callable[[V], V], is_linear: bool = False) -> V:
     x = as_float(x)
-    return custom(x, x, lambda g, _: cast(transform(g), g.dtype))
+    return with_rule(x, x, lambda g, _: cast(transform(g), g.dtype), is_linear)
 
 
 def scale(x: Operand, factor: Operand) -> V:
     """`x`, with its gradient multiplied by `factor`, which may be a variable."""
-    return _transforming(x, lambda g: g * factor)
+    return _transforming(x, lambda g: g * factor, is_linear=True)
 
 
 def reverse(x: Operand) -> V:
@@ -162,7 +173,7 @@ def clip_by_norm(x: Operand, max_norm: Operand) -> V:
         raise SameDiffError(f"max_norm must be positive, but is {max_norm}.")
 
     def clipped(g: V) -> V:
-        g, limit = promote(cast(g, at_least_float32(g.dtype)), max_norm)
+        g, limit = promote(widened(g), max_norm)
         return g * (limit / sqrt(maximum(square(g).sum(), square(limit))))
 
     return _transforming(x, clipped)
@@ -173,4 +184,4 @@ def straight_through(value: Operand, surrogate: Operand) -> V:
     surrogate = as_float(surrogate)
     value = cast(as_variable(value, surrogate.dtype), surrogate.dtype)
     unify(value.shape, surrogate.shape)
-    return custom(value, surrogate, lambda g, _: g)
+    return with_rule(value, surrogate, lambda g, _: g, is_linear=True)

@@ -6,7 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from samediff.errors import SameDiffError
-from samediff.graph import DType, DynamicCustomOp, Operand, SDVariable, Shape, as_float, cast
+from samediff.graph import (
+    DType,
+    DynamicCustomOp,
+    Operand,
+    SDVariable,
+    Shape,
+    as_float,
+    cast,
+    widened,
+)
 from samediff.graph.operands import as_integers
 from samediff.graph.types import INT64, HostArray, at_least_float32, may_equal
 from samediff.ops import array
@@ -45,7 +54,7 @@ def crop_and_resize(
         raise SameDiffError(
             f"Expected [N, C, H, W], [B, 4] and [B], but got {images}, {boxes} and {chosen}."
         )
-    y1, x1, y2, x2 = array.unstack(cast(boxes, at_least_float32(boxes.dtype)), 1, 4)
+    y1, x1, y2, x2 = array.unstack(widened(boxes), 1, 4)
     height, width = per_axis(size, 2, "size")
     rows, row_inside = _samples(y1, y2, height, array.size(images, 2))
     columns, column_inside = _samples(x1, x2, width, array.size(images, 3))

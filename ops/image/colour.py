@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from samediff.errors import SameDiffError
-from samediff.graph import Operand, SDVariable, as_float, as_variable, cast
-from samediff.graph.types import HostArray, as_axis, at_least_float32, may_equal
+from samediff.graph import Operand, SDVariable, as_float, as_variable, cast, widened
+from samediff.graph.types import HostArray, as_axis, may_equal
 from samediff.ops.array import stack, unstack, where
 from samediff.ops.math import clip, divide_no_nan, maximum, minimum
 
@@ -29,7 +29,7 @@ def _per_pixel(function: Callable[[V, V, V], Sequence[V]], image: Operand, axis:
     image = as_float(image)
     if not may_equal((image.shape[as_axis(axis, image.ndim)],), (3,)):
         raise SameDiffError(f"Axis {axis} of {image} must hold 3 channels. Say which does: axis=.")
-    channels = unstack(cast(image, at_least_float32(image.dtype)), axis, 3)
+    channels = unstack(widened(image), axis, 3)
     return cast(stack(function(*channels), axis), image.dtype)
 
 

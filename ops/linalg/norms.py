@@ -3,8 +3,8 @@
 import math
 
 from samediff.errors import SameDiffError
-from samediff.graph import Operand, SDVariable, as_float, cast
-from samediff.graph.types import as_axes, at_least_float32
+from samediff.graph import Operand, SDVariable, as_float, cast, widened
+from samediff.graph.types import as_axes
 from samediff.graph.variable import Axes
 from samediff.ops.array import expand_dims, transpose, where
 from samediff.ops.linalg.decompositions import svdvals
@@ -46,7 +46,7 @@ def norm(
     The gradient at a zero vector is 0.
     """
     x = as_float(x)
-    axes, wide = as_axes(axis, x.ndim), cast(x, at_least_float32(x.dtype))
+    axes, wide = as_axes(axis, x.ndim), widened(x)
     if ord is None or (ord == "fro" and len(axes) == 2):
         result = length(wide, axes)
     elif len(axes) == 1 and not isinstance(ord, str):

@@ -6,7 +6,7 @@ from samediff.errors import SameDiffError, choice
 from samediff.graph import Operand, SDVariable, as_variable, cast, promote
 from samediff.graph.types import as_axes, at_least_float32, may_broadcast_to, surely_equal
 from samediff.ops.array import broadcast_to, expand_dims, shape, size, where
-from samediff.ops.gradient.control import custom
+from samediff.ops.gradient.control import with_rule
 from samediff.ops.math import isfinite, isnan, maximum
 
 V = SDVariable
@@ -43,7 +43,7 @@ class Weighting:
         if self.weights is None:
             return x
         is_ignored = expand_dims(self.weights == 0, self.axes)
-        return custom(x, x, lambda g, _: where(is_ignored & isnan(g), 0, g))
+        return with_rule(x, x, lambda g, _: where(is_ignored & isnan(g), 0, g), is_linear=True)
 
     def target(self, target: V) -> V:
         """A target, which may broadcast but never enlarges the prediction."""

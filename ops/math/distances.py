@@ -1,8 +1,7 @@
 """Distances between the vectors along `axis` of two arrays, which broadcast."""
 
 from samediff.errors import SameDiffError
-from samediff.graph import Operand, SDVariable, as_float, cast, promote
-from samediff.graph.types import at_least_float32
+from samediff.graph import Operand, SDVariable, as_float, cast, promote, widened
 from samediff.graph.variable import Axes
 from samediff.ops.array import where
 from samediff.ops.math.arithmetic import maximum, minimum
@@ -17,14 +16,10 @@ __all__ = [
 V = SDVariable
 
 
-def _wide(x: V) -> V:
-    return cast(x, at_least_float32(x.dtype))
-
-
 def normalize(x: Operand, axis: Axes = -1) -> V:
     """`x` scaled to length 1 along `axis`. A zero vector stays 0, with gradient 0."""
     x = as_float(x)
-    wide = _wide(x)
+    wide = widened(x)
     return cast(divide_no_nan(wide, length(wide, axis, keepdims=True)), x.dtype)
 
 
@@ -33,21 +28,21 @@ def clip_by_norm(x: Operand, max_norm: float, axis: Axes = None) -> V:
     if isinstance(max_norm, int | float) and not max_norm > 0:
         raise SameDiffError(f"max_norm must be positive, but is {max_norm}.")
     x = as_float(x)
-    wide = _wide(x)
+    wide = widened(x)
     return cast(wide * (max_norm / maximum(length(wide, axis, keepdims=True), max_norm)), x.dtype)
 
 
 def cosine_similarity(a: Operand, b: Operand, axis: Axes = -1) -> V:
     """The cosine of the angle between the vectors; 0 if either is zero."""
     a, b = promote(a, b, to_float=True)
-    u, v = a.sd.array.broadcast_arrays(_wide(a), _wide(b))
+    u, v = a.sd.array.broadcast_arrays(widened(a), widened(b))
     return cast(sum(normalize(u, axis) * normalize(v, axis), axis), a.dtype)
 
 
 def euclidean_distance(a: Operand, b: Operand, axis: Axes = -1) -> V:
     """sqrt(sum((a - b)²)). Its gradient is 0 where they are equal."""
     a, b = promote(a, b, to_float=True)
-    return cast(length(_wide(a) - _wide(b), axis), a.dtype)
+    return cast(length(widened(a) - widened(b), axis), a.dtype)
 
 
 def manhattan_distance(a: Operand, b: Operand, axis: Axes = -1) -> V:
@@ -65,5 +60,5 @@ def hamming_distance(a: Operand, b: Operand, axis: Axes = -1) -> V:
 def jaccard_distance(a: Operand, b: Operand, axis: Axes = -1) -> V:
     """1 - sum(min(a, b)) / sum(max(a, b)), for values that are not negative; 0 for two zeros."""
     a, b = promote(a, b, to_float=True)
-    shared, either = (sum(_wide(pick(a, b)), axis) for pick in (minimum, maximum))
+    shared, either = (sum(widened(pick(a, b)), axis) for pick in (minimum, maximum))
     return cast(divide_no_nan(either - shared, either), a.dtype)

@@ -7,7 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from samediff.errors import SameDiffError
-from samediff.graph import DType, Gradients, Operand, SDVariable, Shape, as_float, as_variable, cast
+from samediff.graph import (
+    DType,
+    Gradients,
+    Operand,
+    SDVariable,
+    Shape,
+    as_float,
+    as_variable,
+    cast,
+    widened,
+)
 from samediff.graph.types import BOOL, FLOATS, INT32, INT64, as_axes, as_axis, at_least_float32
 from samediff.graph.variable import Axes
 from samediff.ops.array import broadcast_to, expand_dims, flatten, reshape, shape, size, where
@@ -218,7 +228,7 @@ def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> V:
 
 
 def _wide_variance(x: V, axis: Axes, ddof: int, keepdims: bool) -> V:
-    wide = cast(x, at_least_float32(x.dtype))
+    wide = widened(x)
     squares = sum(square(wide - mean(wide, axis, keepdims=True)), axis, keepdims)
     return squares / cast(maximum(size(x, axis) - ddof, 0), wide.dtype)
 
@@ -249,7 +259,7 @@ def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> V:
     """log(sum(exp(x))), without overflow. A row of -inf gives -inf, and no gradient."""
     x = as_float(x)
     axes = as_axes(axis, x.ndim)
-    wide = cast(x, at_least_float32(x.dtype))
+    wide = widened(x)
     peak = Max.of(wide, axes=sorted(axes), keepdims=True, initial=float("-inf")).stop_gradient()
     shift = where(isfinite(peak), peak, 0)
     gaps = wide - shift

@@ -1,11 +1,9 @@
 """Reductions over the rows that share an id. Ids need not be sorted, and must be below `size`."""
 
-import numpy as np
-
 from samediff.errors import SameDiffError
-from samediff.graph import Operand, SDVariable, as_float, as_variable, cast, literal
+from samediff.graph import Operand, SDVariable, as_float, as_variable, cast, literal, widened
 from samediff.graph.operands import as_integers
-from samediff.graph.types import BOOL, FLOATS, INT64, at_least_float32, may_equal
+from samediff.graph.types import INT64, at_least_float32, may_equal, value_range
 from samediff.ops.array import broadcast_to, ones_like, stack, zeros
 from samediff.ops.array.scattering import Scatter
 from samediff.ops.array.sizes import Size, dims_of, required_size
@@ -28,12 +26,6 @@ def _by_segment(x: V, ids: Operand, size: Size, reduction: str, empty: float) ->
     return cast(Scatter.of(start, ids[..., None], x, reduction=reduction, wrap=False), x.dtype)
 
 
-def _limits(x: V) -> tuple[float, float]:
-    if x.dtype in FLOATS:
-        return -np.inf, np.inf
-    return (False, True) if x.dtype == BOOL else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-
-
 def segment_sum(x: Operand, ids: Operand, size: Size = None) -> V:
     """The sum of the rows of x [N, ...] that have each of the ids [N], as [size, ...].
 
@@ -51,19 +43,19 @@ def segment_prod(x: Operand, ids: Operand, size: Size = None) -> V:
 def segment_max(x: Operand, ids: Operand, size: Size = None) -> V:
     """As `segment_sum`, for the largest. An id with no rows gets -inf, or the least integer."""
     x = as_variable(x)
-    return _by_segment(x, ids, size, "max", _limits(x)[0])
+    return _by_segment(x, ids, size, "max", value_range(x.dtype)[0])
 
 
 def segment_min(x: Operand, ids: Operand, size: Size = None) -> V:
     """As `segment_sum`, for the smallest. An id with no rows gets inf, or the greatest integer."""
     x = as_variable(x)
-    return _by_segment(x, ids, size, "min", _limits(x)[1])
+    return _by_segment(x, ids, size, "min", value_range(x.dtype)[1])
 
 
 def segment_mean(x: Operand, ids: Operand, size: Size = None) -> V:
     """As `segment_sum`, for the mean. An id with no rows gets 0."""
     x, ids = as_float(x), as_integers(ids, "Segment ids")
-    totals = segment_sum(cast(x, at_least_float32(x.dtype)), ids, size)
+    totals = segment_sum(widened(x), ids, size)
     counts = maximum(segment_sum(ones_like(ids, INT64), ids, size), 1)
     return cast(totals / counts[(..., *[None] * (totals.ndim - 1))], x.dtype)
 

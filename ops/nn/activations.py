@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from samediff.errors import SameDiffError, choice
-from samediff.graph import Operand, SDVariable, as_float, cast, promote
+from samediff.graph import Operand, SDVariable, as_float, cast, promote, widened
 from samediff.graph.types import at_least_float32
 from samediff.ops.array import where
 from samediff.ops.elementwise import known_as, unary
@@ -62,13 +62,13 @@ softsign = unary(
 
 
 def _gelu_erf_gradient(g: V, x: V, y: V) -> V:
-    x = cast(x, at_least_float32(x.dtype))
+    x = widened(x)
     slope = 0.5 + 0.5 * erf(x * math.sqrt(0.5)) + x * exp(-0.5 * x * x) * (0.5 * GELU_SLOPE)
     return cast(cast(g, x.dtype) * slope, g.dtype)
 
 
 def _gelu_tanh_gradient(g: V, x: V, y: V) -> V:
-    x = cast(x, at_least_float32(x.dtype))
+    x = widened(x)
     t = tanh(GELU_SLOPE * x * (1 + GELU_CUBIC * x * x))
     slope = 0.5 * (1 + t) + (1 - t * t) * x * (0.5 * GELU_SLOPE) * (1 + 3 * GELU_CUBIC * x * x)
     return cast(cast(g, x.dtype) * slope, g.dtype)
@@ -157,7 +157,7 @@ def scaled_tanh(x: Operand, alpha: float = 1.0, beta: float = 1.0) -> V:
 def rational_tanh(x: Operand) -> V:
     """1.7159 tanh(2 x / 3), with tanh(y) taken as sign(y) (1 - 1 / (1 + |y| + y² + 1.41645 y⁴))."""
     x = as_float(x)
-    y = clip(cast(x, at_least_float32(x.dtype)) * (2 / 3), -1e4, 1e4)
+    y = clip(widened(x) * (2 / 3), -1e4, 1e4)
     slope = 1 + abs(y) * (1 + 1.41645 * y * y)
     return cast(1.7159 * y * slope / (1 + abs(y) * slope), x.dtype)
 

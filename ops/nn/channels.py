@@ -34,10 +34,8 @@ class NormalizeChannels(Normalize):
             return [through_statistics, None, None]
         g, centered = cast(g, mean.dtype), cast(x, mean.dtype) - mean
         count, inverse = cast(size(x, self.axes), mean.dtype), rsqrt(variance + self.epsilon)
-        for_offset, for_scale = (
-            g.sum(self.axes, True),
-            (g * centered).sum(self.axes, True) * inverse,
-        )
+        for_offset = g.sum(self.axes, True)
+        for_scale = (g * centered).sum(self.axes, True) * inverse
         level = g - for_offset / count - centered * (for_scale * inverse / count)
         for_x = cast(scale * inverse * level, x.dtype)
         return [

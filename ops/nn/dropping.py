@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from samediff.errors import SameDiffError
 from samediff.graph import Gradients, Operand, SDVariable, Shape, as_float, known_value
@@ -41,6 +42,6 @@ def dropout(x: Operand, rate: float = 0.5, training: bool | None = None) -> SDVa
 
     `training` fixes the mode; by default it is that of the call that runs the graph.
     """
-    if not isinstance(rate, int | float) or not 0 <= rate < 1:
+    if not isinstance(rate, int | float | np.floating) or not 0 <= rate < 1:
         raise SameDiffError(f"The dropout rate must be at least 0 and below 1, but is {rate!r}.")
     return Dropout.of(as_float(x), new_key(), training_flag(training), rate=float(rate))

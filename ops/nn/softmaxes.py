@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from samediff.graph import Gradients, Operand, SDVariable, Shape, as_float, cast
+from samediff.graph import Gradients, Operand, SDVariable, Shape, as_float, cast, widened
 from samediff.graph.types import as_axis, at_least_float32
 from samediff.ops.linear import KeepsDType
 from samediff.ops.math import exp
@@ -28,10 +28,6 @@ class _OverAxis(KeepsDType):
         # XLA may fuse a product that made `x` into the subtraction, which then misses 0.
         return jnp.where(x == peak, 0, x - peak)
 
-    def widened(self, g: SDVariable) -> tuple[SDVariable, SDVariable]:
-        wide = at_least_float32(g.dtype)
-        return cast(g, wide), cast(self.outputs[0], wide)
-
 
 class Softmax(_OverAxis):
     """Exponentials that sum to 1 along an axis."""
@@ -44,7 +40,7 @@ class Softmax(_OverAxis):
         return (powers / jnp.maximum(powers.sum(self.axis, keepdims=True), 1)).astype(x.dtype)
 
     def do_diff(self, gradients: Sequence[SDVariable]) -> Gradients:
-        g, y = self.widened(gradients[0])
+        g, y = widened(gradients[0]), widened(self.outputs[0])
         return [cast(y * (g - (g * y).sum(self.axis, keepdims=True)), gradients[0].dtype)]
 
 
@@ -63,7 +59,7 @@ class LogSoftmax(_OverAxis):
         return (shifted - jnp.log1p(rest + ties)).astype(x.dtype)
 
     def do_diff(self, gradients: Sequence[SDVariable]) -> Gradients:
-        g, y = self.widened(gradients[0])
+        g, y = widened(gradients[0]), widened(self.outputs[0])
         return [cast(g - exp(y) * g.sum(self.axis, keepdims=True), gradients[0].dtype)]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from samediff.cli.arguments import load_inputs, parse_shapes, random_input
 from samediff.errors import SameDiffError, suggest
 from samediff.graph import SDVariable, VariableType
+from samediff.graph.names import GENERATED
 from samediff.graph.traversal import sorted_variables, unread
 from samediff.graph.types import HostArray
 from samediff.inference import Engine
@@ -98,7 +99,7 @@ def open_graph(options: argparse.Namespace) -> tuple[SameDiff, list[SDVariable]]
 def _predictions(sd: SameDiff) -> list[SDVariable]:
     """The last values that the user named, losses apart; with no loss, also what nothing reads."""
     losses, computed = set(sd.loss_variables), sd.variables(VariableType.ARRAY)
-    named = [v for v in computed if "#" not in v.name and v not in losses]
+    named = [v for v in computed if GENERATED not in v.name and v not in losses]
     behind = set(sorted_variables(arg for v in named if v.op for arg in v.op.args))
     last = [v for v in named if v not in behind]
     return last if last and losses else list(dict.fromkeys([*last, *unread(computed)]))

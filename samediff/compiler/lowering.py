@@ -24,7 +24,7 @@ class Results(NamedTuple):
 
     @property
     def flat(self) -> list[jax.Array]:
-        """The outputs, then any fault, for `checked`."""
+        """The outputs, then any fault, for `checked_outputs`."""
         return self.outputs if self.fault is None else [*self.outputs, self.fault]
 
 
@@ -48,7 +48,7 @@ class Lowering:
         return Results(outputs, effects.cells, fault if self.messages else None)
 
 
-def checked(results: list[Any], messages: Sequence[str]) -> list[Any]:
+def checked_outputs(results: list[Any], messages: Sequence[str]) -> list[Any]:
     """The outputs among a program's flat results, which raises if one of its checks failed."""
     if not messages:
         return results

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from samediff.compiler.cache import BoundedCache
-from samediff.compiler.lowering import Lowering, checked
+from samediff.compiler.lowering import Lowering, checked_outputs
 from samediff.compiler.options import CompilerOptions
 from samediff.compiler.passes import CLEANUP, optimise
 from samediff.compiler.specialise import Program, Signature
@@ -83,7 +83,7 @@ class Runner:
         """The values of `outputs`, as arrays that the caller owns."""
         executable, arguments = self.prepare(feeds, outputs, training)
         try:
-            return checked(executable.compiled.run(arguments), executable.messages)
+            return checked_outputs(executable.compiled.run(arguments), executable.messages)
         except jax.errors.JaxRuntimeError as error:
             raise device_error("run the graph", error) from error
 

@@ -47,9 +47,19 @@ def _from_dlpack(data: Any) -> AnyArray:
 
 
 def _usable(array: jax.Array) -> AnyArray:
+    return np.asarray(array) if _is_stranded(array) else array
+
+
+def _is_stranded(array: jax.Array) -> bool:
     """An array in the host's memory is no use to a GPU program as it is."""
-    is_stranded = next(iter(array.devices())).platform == "cpu" != jax.default_backend()
-    return np.asarray(array) if is_stranded else array
+    return bool(jax.default_backend() != "cpu" == next(iter(array.devices())).platform)
+
+
+def can_be_fed(data: Any, dtype: DType) -> bool:
+    """Whether `as_array` would give `data` itself. It is quick, for each request to ask."""
+    if type(data) is np.ndarray:
+        return bool(data.dtype == dtype)
+    return isinstance(data, jax.Array) and data.dtype == dtype and not _is_stranded(data)
 
 
 def as_array(data: Any, dtype: DType, what: str) -> AnyArray:

@@ -3,10 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from samediff.errors import SameDiffError, suggest
-from samediff.graph.data import AnyArray, as_array
+from samediff.graph.data import AnyArray, as_array, can_be_fed
 from samediff.graph.types import may_equal
 from samediff.graph.variable import Feeds, SDVariable, VariableType
 
@@ -42,7 +40,7 @@ def read_feeds(
 ) -> list[AnyArray]:
     """One array per placeholder, of its dtype. Shapes are left to `check_shapes`."""
     if type(feeds) is dict and len(feeds) == len(placeholders):
-        given = [feeds.get(placeholder._name) for placeholder in placeholders]
+        given: list[Any] = [feeds.get(placeholder._name) for placeholder in placeholders]
     else:
         given = [None]
     if any(data is None for data in given):
@@ -53,9 +51,7 @@ def read_feeds(
             )
         given = [found[placeholder] for placeholder in placeholders]
     return [
-        data
-        if type(data) is np.ndarray and data.dtype == x.dtype
-        else as_array(data, x.dtype, f"The feed for {x.name!r}")
+        data if can_be_fed(data, x.dtype) else as_array(data, x.dtype, f"The feed for {x.name!r}")
         for x, data in zip(placeholders, given, strict=True)
     ]
 

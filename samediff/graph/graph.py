@@ -154,7 +154,7 @@ class Namespace:
             raise AttributeError(name)
         function = getattr(self._module, name, None)
         if not isinstance(function, FunctionType):
-            raise AttributeError(f"{self!r} has no op {name!r}. {suggest(name, dir(self))}")
+            raise AttributeError(f"{self!r} has no op {name!r}. {self._advice(name)}")
         sd = self._sd
 
         @functools.wraps(function)
@@ -170,6 +170,11 @@ class Namespace:
 
         self.__dict__[name] = bound
         return bound
+
+    def _advice(self, name: str) -> str:
+        spaces = (each for each in vars(self._sd).values() if isinstance(each, Namespace))
+        homes = [f"{space!r}.{name}" for space in spaces if name in dir(space)]
+        return f"Use {' or '.join(homes)}." if homes else suggest(name, dir(self))
 
     def __repr__(self) -> str:
         return f"sd.{self._module.__name__.rpartition('.')[2]}"

@@ -41,7 +41,7 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 
 def known_value(variable: SDVariable) -> HostArray | None:
     """The variable's value, if constants and known shapes settle it."""
-    value = _partial_value(variable) if variable._static or _is_shape_like(variable) else None
+    value = _partial_value(variable) if variable._static or is_shape_like(variable) else None
     return None if value is None or value.dtype == object else value
 
 
@@ -53,7 +53,8 @@ def known_dims(variable: SDVariable) -> Shape:
     return tuple(_unknown(variable).ravel() if value is None else value.ravel().tolist())
 
 
-def _is_shape_like(variable: SDVariable) -> bool:
+def is_shape_like(variable: SDVariable) -> bool:
+    """Whether it is a few integers, as sizes are."""
     count = element_count(variable.shape) if variable.dtype in INTEGERS else None
     return count is not None and count <= _LONGEST_SHAPE
 
@@ -66,7 +67,7 @@ def _is_settled(variable: SDVariable) -> bool:
     """Whether looking behind it would tell nothing more."""
     if variable._known is not None or variable.op is None or variable.op.reads_only_shapes:
         return True
-    return not (variable._static or _is_shape_like(variable))
+    return not (variable._static or is_shape_like(variable))
 
 
 def _partial_value(variable: SDVariable) -> HostArray | None:
@@ -83,7 +84,7 @@ def _current(variable: SDVariable) -> HostArray | None:
         return np.asarray(variable._stored())
     if variable._known is None and variable.op and variable.op.reads_only_shapes:
         _evaluate(variable.op)
-    if variable._known is None and _is_shape_like(variable):
+    if variable._known is None and is_shape_like(variable):
         variable._known = _unknown(variable)
     return variable._known
 

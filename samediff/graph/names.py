@@ -62,6 +62,14 @@ class NameTable:
         self._log.append((variable, previous))
         self._insert(variable, name)
 
+    def add_unscoped(self, variable: SDVariable, name: str) -> None:
+        """As `add`, whatever the current scope."""
+        scope, self.prefix = self.prefix, ""
+        try:
+            self.add(variable, name)
+        finally:
+            self.prefix = scope
+
     def add_unnamed(self, variable: SDVariable, stem: str) -> None:
         """Lists `variable` under a made-up name."""
         self.generated += 1

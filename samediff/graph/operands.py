@@ -14,7 +14,7 @@ from samediff.errors import SameDiffError
 from samediff.graph.context import building
 from samediff.graph.data import host_copy
 from samediff.graph.registry import call, find_op
-from samediff.graph.types import BOOL, FLOATS, INTEGERS, DType, HostArray
+from samediff.graph.types import BOOL, FLOATS, INTEGERS, DType, HostArray, at_least_float32
 from samediff.graph.variable import SDVariable
 
 if TYPE_CHECKING:
@@ -47,6 +47,11 @@ def as_variable(
 def cast(x: SDVariable, dtype: DType) -> SDVariable:
     """`x` with the given dtype, by a cast node if it has another."""
     return x if x.dtype == dtype else call("cast", x, dtype=dtype)
+
+
+def widened(x: SDVariable) -> SDVariable:
+    """`x` in float32 if it has 16 bits, for sensitive arithmetic."""
+    return cast(x, at_least_float32(x.dtype))
 
 
 def as_float(operand: Operand) -> SDVariable:

@@ -122,10 +122,8 @@ def _brought_up_to_date(
 
 def _relist(sd: Graph, successors: Mapping[SDVariable, SDVariable]) -> None:
     table, names = sd._names, {old: old.name for old in sd._names}
-    scope, table.prefix = table.prefix, ""
     table.roll_back((0, table.generated))
     for old, name in names.items():
         old._name = name
         if old in successors:
-            table.add(successors[old], name)
-    table.prefix = scope
+            table.add_unscoped(successors[old], name)

@@ -43,6 +43,13 @@ def at_least_float32(dtype: DType) -> DType:
     return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
 
 
+def value_range(dtype: DType) -> tuple[float, float]:
+    """The lowest and the highest value of `dtype`, infinities included."""
+    if dtype in FLOATS:
+        return -math.inf, math.inf
+    return (False, True) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def as_int(value: Any, what: str, minimum: int | None = None) -> int:
     """`value` as a Python integer."""
     try:

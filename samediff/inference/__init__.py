@@ -7,6 +7,7 @@ from samediff.inference.errors import EngineError, ErrorCode, ErrorRecorder
 from samediff.inference.inspector import Inspection, Layer
 from samediff.inference.plan import Binding
 from samediff.inference.profiler import Profiler
+from samediff.inference.profiles import Range
 from samediff.inference.request import Request
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "Inspection",
     "Layer",
     "Profiler",
+    "Range",
     "Request",
 ]

@@ -11,7 +11,7 @@ import numpy as np
 
 from samediff.errors import SameDiffError
 from samediff.graph import known_value
-from samediff.graph.data import AnyArray, as_array
+from samediff.graph.data import AnyArray, as_array, can_be_fed
 from samediff.graph.types import as_int, is_concrete
 from samediff.graph.variable import Feeds
 from samediff.inference.buffers import input_view, output_view, private_copy
@@ -259,7 +259,7 @@ class ExecutionContext:
         arrays = []
         for name, x in inputs.by_name.items():
             data = feeds[name]
-            if type(data) is not np.ndarray or data.dtype != x.dtype:
+            if not can_be_fed(data, x.dtype):
                 data = as_array(
                     private_copy(data) if copy else data, x.dtype, f"The feed for {name!r}"
                 )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from samediff.compiler.lowering import checked
+from samediff.compiler.lowering import checked_outputs
 from samediff.compiler.transfer import to_host, wait_for
 from samediff.errors import SameDiffError
 from samediff.inference.buffers import fill
@@ -54,7 +54,7 @@ class Request:
         elif not isinstance(results[0], np.ndarray):
             results = to_host(results)
         try:
-            outputs = checked(results, self._messages)
+            outputs = checked_outputs(results, self._messages)
         except SameDiffError as error:
             raise EngineError(str(error), ErrorCode.FAILED_EXECUTION) from None
         if self._cut:

@@ -100,10 +100,7 @@ class _Importer:
         kind = VariableType.CONSTANT if role is Role.CONSTANT else VariableType.VARIABLE
         variable = self.sd._holding(array, kind, None)
         if name not in self.sd:  # sibling subgraphs may each have an initializer of one name
-            table = self.sd._names
-            scope, table.prefix = table.prefix, ""
-            table.add(variable, name)
-            table.prefix = scope
+            self.sd._names.add_unscoped(variable, name)
         variable._is_state = role is Role.STATISTIC
         return variable
 

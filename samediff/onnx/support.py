@@ -85,10 +85,8 @@ def _input_gaps(graph: onnx.GraphProto) -> Iterator[Gap]:
 def _node_gaps(node: onnx.NodeProto, opsets: Opsets) -> Iterator[str]:
     domain = canonical(node.domain)
     name, opset = f"{domain}.{node.op_type}".lstrip("."), opsets.get(domain, 1)
-    function, schema = (
-        CONVERTERS.get((domain, node.op_type)),
-        find_schema(domain, node.op_type, opset),
-    )
+    function = CONVERTERS.get((domain, node.op_type))
+    schema = find_schema(domain, node.op_type, opset)
     if function is None and not (schema and body_versions(schema)):
         yield f"the op {name}"
         return

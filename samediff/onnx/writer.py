@@ -12,8 +12,9 @@ from onnx import helper, numpy_helper
 
 from samediff.graph import DType, DynamicCustomOp, Literal, SDVariable, known_value
 from samediff.graph.context import deriving
+from samediff.graph.known import is_shape_like
 from samediff.graph.traversal import sorted_ops
-from samediff.graph.types import INTEGERS, HostArray, element_count
+from samediff.graph.types import HostArray
 from samediff.onnx.tensors import TYPE_CODES, describe
 
 # A variable, which is written when it is first used, or the name of a tensor that is written.
@@ -22,8 +23,6 @@ Exporter: TypeAlias = Callable[..., Value | Sequence[Value]]
 E = TypeVar("E", bound=Exporter)
 
 EXPORTERS: dict[str, Exporter] = {}
-
-_LONGEST_SIZES = 32
 
 
 def exporter(*op_names: str) -> Callable[[E], E]:
@@ -44,9 +43,7 @@ def written_out(variable: SDVariable) -> HostArray | None:
     """The value of a literal, or of sizes that are known; these need no nodes behind them."""
     if isinstance(variable.op, Literal):
         return variable.op.value
-    count = element_count(variable.shape)
-    is_sizes = variable.dtype in INTEGERS and count is not None and count <= _LONGEST_SIZES
-    return known_value(variable) if is_sizes and variable._static else None
+    return known_value(variable) if variable._static and is_shape_like(variable) else None
 
 
 class Names:

@@ -20,7 +20,7 @@ from samediff.graph.types import HostArray, as_int
 SHUFFLE_STREAM = 2
 
 
-class Table:
+class ArrayTable:
     """Arrays with one row per example. A batch's rows are read and cast only when it is due."""
 
     def __init__(self, sd: Graph, data: Mapping[Any, Any], size: int | None, shuffle: bool) -> None:
@@ -103,13 +103,13 @@ class TooShort(Exception):
 
 def open_data(
     sd: Graph, data: Any, names: Sequence[str | SDVariable], size: int | None, shuffle: bool
-) -> Table | Stream:
+) -> ArrayTable | Stream:
     """The source of batches for what a user passed. `names` are the config's `feeds`."""
     if hasattr(data, "columns") and hasattr(data, "to_numpy"):  # a data frame
         data = {name: data[name] for name in data.columns}
     is_arrays = isinstance(data, tuple) and data and all(hasattr(x, "shape") for x in data)
     if isinstance(data, Mapping) or is_arrays:
-        return Table(sd, _named(data, names), size, shuffle)
+        return ArrayTable(sd, _named(data, names), size, shuffle)
     is_stream = callable(data) or isinstance(data, Iterable)
     if not is_stream or isinstance(data, str) or hasattr(data, "shape"):
         raise SameDiffError(

@@ -13,7 +13,7 @@ import numpy as np
 from samediff.errors import SameDiffError
 from samediff.graph.types import as_int
 from samediff.training import resident
-from samediff.training.data import Stream, Table, TooShort, no_batches, open_data, read_batch
+from samediff.training.data import ArrayTable, Stream, TooShort, no_batches, open_data, read_batch
 from samediff.training.evaluation import Evaluator, Metrics
 from samediff.training.history import History
 from samediff.training.listener import Listener, Progress
@@ -58,7 +58,7 @@ class Fit:
         self.lagging = [each for each in watching if each.every is None]
         self.exact = [(x, as_int(x.every, "every", 1)) for x in watching if x.every is not None]
         self.resident = None
-        if isinstance(self.data, Table) and resident.fits(self.data, trainer):
+        if isinstance(self.data, ArrayTable) and resident.fits(self.data, trainer):
             self.resident = resident.Resident(self.data, trainer, {n for _, n in self.exact})
         self.history, self.is_stopped = History(), False
         self._next_read = -math.inf

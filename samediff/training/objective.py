@@ -38,7 +38,7 @@ class Objective:
         ops = list(nested_ops(program.outputs))
         tracked = dict.fromkeys(sd[op.state] for op in ops if isinstance(op, TrackAverage))
         self.statistics = [x for x in tracked if x.kind is VariableType.VARIABLE and not x._frozen]
-        self.has_custom_gradients = any(isinstance(op, CustomGradient) for op in ops)
+        self.may_be_scaled = all(op.is_linear for op in ops if isinstance(op, CustomGradient))
         if not self.weights:
             raise SameDiffError(
                 "No gradient reaches a trainable variable. Ask sd.explain_gradient(loss, w) why."
@@ -79,7 +79,7 @@ class Differentiated:
         losses = optimise(program.outputs, disabled_passes, BEFORE_GRADIENTS)
         if precision != FLOAT32:
             losses = simplify(to_precision(losses, precision))
-        self.is_scaled = precision == FLOAT16 and not objective.has_custom_gradients
+        self.is_scaled = precision == FLOAT16 and objective.may_be_scaled
         if precision == FLOAT16 and not self.is_scaled:
             warnings.warn(
                 "float16 runs without loss scaling here, since a custom or clipping gradient rule "

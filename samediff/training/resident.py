@@ -10,7 +10,7 @@ from samediff.graph import SDVariable
 from samediff.graph.data import to_device
 from samediff.graph.feeds import read_feeds
 from samediff.training.chunking import IDLE, chunking_for
-from samediff.training.data import Table
+from samediff.training.data import ArrayTable
 from samediff.training.trainer import Trainer
 
 SHARE_OF_FREE_MEMORY = 0.25
@@ -28,7 +28,7 @@ def room_for_data() -> float:
     return float(min(SHARE_OF_FREE_MEMORY * free, LARGEST_UPLOAD))
 
 
-def fits(table: Table, trainer: Trainer) -> bool:
+def fits(table: ArrayTable, trainer: Trainer) -> bool:
     """Whether to keep the table on the device, and not to send it batch by batch."""
     if trainer.placement.is_spread or trainer.objective.signature.static:
         return False
@@ -44,7 +44,7 @@ def fits(table: Table, trainer: Trainer) -> bool:
 class Resident:
     """Launches a table's batches by their row numbers. No call runs past a multiple of a period."""
 
-    def __init__(self, table: Table, trainer: Trainer, periods: Collection[int]) -> None:
+    def __init__(self, table: ArrayTable, trainer: Trainer, periods: Collection[int]) -> None:
         self.table, self.trainer, self.periods = table, trainer, periods
         self.columns: dict[SDVariable, jax.Array] = {}
 

@@ -111,3 +111,13 @@ def test_full_factors_of_a_tall_matrix_have_no_gradient(sd):
         np.testing.assert_allclose(product.eval(), x.value, atol=1e-4)
         with pytest.raises(SameDiffError, match="full_matrices=False"):
             sd.grad(product, x)
+
+
+def test_habits_from_other_libraries_are_pointed_the_way(sd):
+    with pytest.raises(AttributeError, match=r"Use sd\.math\.tanh\."):
+        sd.nn.tanh(1.0)
+    with pytest.raises(AttributeError, match="Did you mean 'softmax'"):
+        sd.nn.soft_max(1.0)
+    with pytest.raises(SameDiffError, match="padding_mode='same_upper'"):
+        sd.layers.conv(np.ones((1, 1, 4, 4)), 1, 3, padding="same")
+    assert sd.nn.dropout([1.0], np.float32(0.5)).eval() == 1

@@ -6,7 +6,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from samediff import DynamicCustomOp, SameDiff, SameDiffError, VariableType
+from samediff import DynamicCustomOp, Engine, SameDiff, SameDiffError, VariableType
 from samediff.graph import registry
 from samediff.graph.types import DTYPES
 from samediff.storage.container import FORMAT_VERSION, read_file
@@ -35,6 +35,16 @@ def test_a_file_of_each_version_still_loads_and_trains(version):
     sd.set_training_config(CONFIG)
     sd.train_step({"x": X})
     assert sd["w"].value == w + 0.875
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_an_engine_of_each_version_still_loads_and_serves(version):
+    engine = Engine.load(Path(__file__).parent / f"files/version-{version}.engine")
+    assert (engine.precision, engine.profiles) == ("float16", [{"x": ((1, 2), (2, 2), (4, 2))}])
+    context, x = engine.create_execution_context(strict=True), np.arange(6.0).reshape(3, 2)
+    assert context.execute({"x": x})["y"].tolist() == np.maximum(x @ [[1], [-2]] + 4, 0).tolist()
+    engine.refit({"head/bias": [9.0]})
+    assert context.execute({"x": x})["y"].tolist() == (x @ [[1], [-2]] + 9).tolist()
 
 
 def test_a_loaded_graph_is_the_same_and_saves_the_same(path):

@@ -183,6 +183,24 @@ def test_the_loss_scale_falls_until_gradients_fit_and_then_rises(monkeypatch, tm
     assert seen == [0, 0, -4, -8, -8, -12, -16]
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda sd, y: sd.loss.absolute_difference(y, -1.0, weights=[[2.0]]),
+        lambda sd, y: sd.math.logsumexp(y),
+        lambda sd, y: -sd.gradient.reverse(y).sum(),
+        lambda sd, y: sd.gradient.straight_through(sd.math.round(y), y).sum(),
+    ],
+)
+def test_linear_rules_keep_loss_scaling(sd, loss_of):
+    y = sd.placeholder("x", (1, 1)) @ sd.var("w", [[0.0]])
+    sd.set_loss_variables(loss_of(sd, y) * 2.0**-30)
+    sd.set_training_config(TrainingConfig(optax.sgd(1.0), precision="float16"))
+    sd.train_step({"x": [[1.0]]})
+    assert sd["w"].value == -(2.0**-30)
+
+
 def test_a_clipping_rule_never_sees_scaled_gradients(sd):
     w = sd.var("w", 0.0)
     sd.set_loss_variables(0.5 * sd.gradient.clip_by_value(w, -1, 1))

@@ -119,10 +119,8 @@ def sink_from_loops(loop: _Opened) -> Variables:
     needed = set(
         sorted_variables((c.following for c in loop.carries), lambda v: v._serial < loop.since)
     )
-    ops, varying = (
-        [op for op in loop.ops(loop.stacked) if needed.isdisjoint(op.outputs)],
-        loop.varying(),
-    )
+    ops = [op for op in loop.ops(loop.stacked) if needed.isdisjoint(op.outputs)]
+    varying = loop.varying()
     late = dependents(
         ops, (op.outputs[0] for op in ops if op.precision == "low" and op.outputs[0] in varying)
     )
@@ -178,10 +176,8 @@ def defer_sums(loop: _Opened) -> Variables:
     sums = {i: op for i, op in terms.items() if isinstance(op, SumTo) and op.args[0] in factors}
     carries, stacked = loop.carries, loop.stacked
     remaining = [i for i in range(len(carries)) if i not in products and i not in sums]
-    loop.carries, loop.stacked = (
-        [carries[i] for i in remaining],
-        list(dict.fromkeys([*stacked, *factors])),
-    )
+    loop.carries = [carries[i] for i in remaining]
+    loop.stacked = list(dict.fromkeys([*stacked, *factors]))
     outputs = loop.close()
     stacks = dict(zip(loop.stacked, outputs[len(remaining) :], strict=True))
     finals = dict(zip(remaining, outputs, strict=False))

@@ -7,10 +7,10 @@ unless the array is very large.
 import math
 
 from samediff.compiler.device import on_gpu
-from samediff.graph import DynamicCustomOp, cast
+from samediff.graph import DynamicCustomOp, cast, widened
 from samediff.graph.rewrite import Variables, transform, with_args
 from samediff.graph.traversal import consumers
-from samediff.graph.types import FLOATS, at_least_float32, concrete, pad_rank
+from samediff.graph.types import FLOATS, concrete, pad_rank
 from samediff.ops.array import reshape
 from samediff.ops.array.sizes import SumTo
 from samediff.ops.gradient.recompute import Fence
@@ -31,17 +31,13 @@ def split_column_sums(outputs: Variables) -> Variables:
             return op.outputs
         x, (y,) = args[0], op.outputs
         *leading, columns = concrete(x.shape)
-        rows, is_column_sum = (
-            math.prod(leading),
-            pad_rank(y.shape, x.ndim) == pad_rank((columns,), x.ndim),
-        )
+        rows = math.prod(leading)
+        is_column_sum = pad_rank(y.shape, x.ndim) == pad_rank((columns,), x.ndim)
         if not is_column_sum or rows % _ROWS_PER_PART or not _FEWEST_ROWS <= rows <= _MOST_ROWS:
             return op.outputs
         if any(reader and reader.precision == "low" for reader in readers[old.args[0]]):
             x = Fence.of(x)  # it is stored for a product anyway, so do not compute it again
-        blocks = reshape(
-            cast(x, at_least_float32(x.dtype)), (rows // _ROWS_PER_PART, _ROWS_PER_PART, columns)
-        )
+        blocks = reshape(widened(x), (rows // _ROWS_PER_PART, _ROWS_PER_PART, columns))
         return [reshape(cast(Fence.of(blocks.sum(1)).sum(0), y.dtype), y.shape)]
 
     return transform(outputs, split)

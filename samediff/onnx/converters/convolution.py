@@ -21,10 +21,8 @@ def _geometry(
     x: V, auto_pad: str, dilations: Ints, pads: Ints, strides: Ints, ceil_mode: int = 0
 ) -> dict[str, Any]:
     """ONNX's attributes as the keywords of our windowed ops."""
-    mode, rank = (
-        choice("auto_pad", auto_pad or "notset", ("notset", "valid", "same_upper", "same_lower")),
-        x.ndim - 2,
-    )
+    mode = choice("auto_pad", auto_pad or "notset", ("notset", "valid", "same_upper", "same_lower"))
+    rank = x.ndim - 2
     if mode != "notset" or not pads:
         pads = [0] * 2 * rank
     if len(pads) != 2 * rank:
@@ -71,10 +69,8 @@ def deconv(
         surplus = stride * (fixed_dim(x, 2 + axis) - 1) + extra[axis] + reach + 1 - wanted
         total, extra[axis] = max(surplus, 0), extra[axis] + max(-surplus, 0)
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-        geometry["padding"][axis], geometry["padding_mode"] = (
-            (before, total - before),
-            "explicit_round_down",
-        )
+        geometry["padding"][axis] = (before, total - before)
+        geometry["padding_mode"] = "explicit_round_down"
     return cnn.deconv(x, kernel, bias, groups=group, output_padding=extra, **geometry)
 
 

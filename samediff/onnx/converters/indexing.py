@@ -64,9 +64,8 @@ def _python_slice(x: V, axis: int, start: Count, end: Count, step: Count) -> sli
             None if step == 1 else step,
         )
     if isinstance(start, int) and isinstance(dim, int):
-        start = max(
-            start, -dim
-        )  # where Python would give nothing, ONNX starts at the first element
+        # Where Python would give nothing, ONNX starts at the first element.
+        start = max(start, -dim)
     is_from_last = isinstance(start, int) and (start == -1 or start >= _OPEN)
     return slice(
         None if is_from_last else start,
@@ -167,9 +166,7 @@ def reverse_sequence(node: Node, x: V, lengths: V, *, batch_axis: int = 1, time_
 def top_k(
     node: Node, x: V, k: V | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> Sequence[V]:
-    return array.top_k(
-        x, k, axis, bool(largest)
-    )  # sorted is one of the orders that sorted=0 allows
+    return array.top_k(x, k, axis, bool(largest))  # sorted=0 allows any order, this one too
 
 
 @converter("NonZero")

@@ -135,13 +135,8 @@ def dropout(
     *,
     seed: int = 0,
 ) -> Sequence[V]:
-    rate = (
-        0.5
-        if ratio is None
-        else fixed(ratio, "its ratio").item()
-        if isinstance(ratio, V)
-        else ratio
-    )
+    given = fixed(ratio, "its ratio").item() if isinstance(ratio, V) else ratio
+    rate = 0.5 if given is None else given
 
     def dropped(values: V) -> V:
         """Drops where the model says so, and in training too."""

@@ -51,10 +51,8 @@ def _divided(a: V, b: V | int) -> V:
 def quantize_dynamically(node: Node, x: V) -> list[V]:
     low, high = math.minimum(x.min(), 0), math.maximum(x.max(), 0)
     # The fence keeps XLA from dividing by the scale as it was before rounding.
-    scale, byte = (
-        Fence.of(array.where(high == low, 1, _divided(high - low, 255))),
-        np.dtype("uint8"),
-    )
+    scale = Fence.of(array.where(high == low, 1, _divided(high - low, 255)))
+    byte = np.dtype("uint8")
     zero = _saturated(_divided(-low, scale), None, byte)
     return [_saturated(_divided(x, scale), zero, byte), scale, zero]
 
@@ -115,10 +113,8 @@ def integer_conv(
     **geometry: Any,
 ) -> V:
     # float64 holds each sum exactly.
-    x, kernel = (
-        cast(_centered(x, x_zero, 1), FLOAT64),
-        cast(_centered(kernel, kernel_zero, 0), FLOAT64),
-    )
+    x = cast(_centered(x, x_zero, 1), FLOAT64)
+    kernel = cast(_centered(kernel, kernel_zero, 0), FLOAT64)
     return cast(math.round(conv(node, x, kernel, **geometry)), INT32)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from samediff.errors import SameDiffError, choice
 from samediff.graph import SDVariable
 from samediff.onnx.registry import Node, converter
-from samediff.ops import array, math, nn
+from samediff.ops import array, math, nn, rnn
 
 V = SDVariable
 Activation = Callable[[V], V]
@@ -94,22 +94,13 @@ def _activations(
 def _run(
     step: Callable[..., list[V]], inflows: V, initials: list[V], lengths: V | None, reverse: bool
 ) -> Any:
-    """The final states and each step's output. Past its length, a sequence keeps its state."""
+    """Each step's output, and the final states."""
 
-    def body(states: list[V], slices: tuple[V, V | None]) -> tuple[list[V], V]:
-        inflow, is_live = slices
+    def cell(states: list[V], inflow: V) -> tuple[list[V], V]:
         following = step(inflow, *states)
-        if is_live is None:
-            return following, following[0]
-        kept = [array.where(is_live, new, old) for new, old in zip(following, states, strict=True)]
-        return kept, array.where(is_live, following[0], 0)
+        return following, following[0]
 
-    live = (
-        None
-        if lengths is None
-        else (array.arange(array.size(inflows, 0))[:, None] < lengths)[..., None]
-    )
-    return inflows.sd.scan(body, initials, (inflows, live), reverse=reverse)
+    return rnn.unroll(cell, inflows, initials, lengths, reverse)
 
 
 @converter("GRU", "LSTM", "RNN")
@@ -156,6 +147,6 @@ def recurrent(
         initials = [zeros if each is None else each[:, d] if layout else each[d] for each in given]
         inflows = nn.linear(x, input_weights[d].T, input_bias)
         runs.append(_run(getattr(cell, node.op_type.lower()), inflows, initials, lengths, reverse))
-    y = array.stack([outputs for _, outputs in runs], 1)
-    finals = [array.stack([states[i] for states, _ in runs], layout) for i in range(len(given))]
+    y = array.stack([outputs for outputs, _ in runs], 1)
+    finals = [array.stack([states[i] for _, states in runs], layout) for i in range(len(given))]
     return [y.transpose(2, 0, 1, 3) if layout else y, *finals]

@@ -2,10 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from samediff.graph import SDVariable, cast, literal
-from samediff.graph.types import BOOL, FLOAT64, FLOATS, as_axes, as_axis, at_least_float32
+from samediff.graph.types import (
+    FLOAT64,
+    FLOATS,
+    as_axes,
+    as_axis,
+    at_least_float32,
+    value_range,
+)
 from samediff.onnx.registry import Node, converter
 from samediff.onnx.values import Integers, fixed_integers
 from samediff.ops import array, linalg, math
@@ -24,15 +29,8 @@ def _extreme(reduce: Callable[..., V], is_largest: bool) -> Callable[..., V]:
     def apply(x: V, axes: Sequence[int], keepdims: bool) -> V:
         if all(x.shape[axis] != 0 for axis in axes):
             return reduce(x, axes, keepdims)
-        if x.dtype in FLOATS:
-            ends: tuple[float, float] = np.inf, -np.inf
-        else:
-            ends = (
-                (True, False) if x.dtype == BOOL else (np.iinfo(x.dtype).max, np.iinfo(x.dtype).min)
-            )
-        return array.broadcast_to(
-            literal(ends[is_largest], x.dtype), array.shape(x.sum(axes, keepdims))
-        )
+        far_end = literal(value_range(x.dtype)[not is_largest], x.dtype)
+        return array.broadcast_to(far_end, array.shape(x.sum(axes, keepdims)))
 
     return apply
 

@@ -133,10 +133,8 @@ def resize(
         "asymmetric" if is_early else coordinate_transformation_mode,
         _COORDINATES,
     )
-    mode, rounding = (
-        choice("mode", mode, ("nearest", "linear", "cubic")),
-        choice("rounding", nearest_mode, _ROUNDINGS),
-    )
+    mode = choice("mode", mode, ("nearest", "linear", "cubic"))
+    rounding = choice("rounding", nearest_mode, _ROUNDINGS)
     crops, chosen, dtype = mapping == "tf_crop_and_resize", as_axes(axes, x.ndim), x.dtype
     sizes = None if sizes is None or sizes.shape == (0,) else sizes
     targets = _targets(x, chosen, scales, sizes, keep_aspect_ratio_policy)

@@ -68,10 +68,8 @@ def grid_sample(
     padding = choice("padding mode", padding_mode, ("zeros", "border", "reflection"))
 
     def taps(axis: int) -> list[Tap]:
-        last, unit = (
-            cast(array.size(x, axis) - 1, grid.dtype),
-            (grid[..., x.ndim - 1 - axis] + 1) / 2,
-        )
+        last = cast(array.size(x, axis) - 1, grid.dtype)
+        unit = (grid[..., x.ndim - 1 - axis] + 1) / 2
         margin = 0.0 if align_corners else 0.5
 
         def padded(position: V) -> V:
@@ -117,10 +115,8 @@ def roi_align(
     def samples(axis: int, bins: int) -> tuple[list[Tap], V]:
         """The taps [rois, bins, samples] along one axis, and how many samples each region takes."""
         start, end = (corners[:, column - axis, None, None] for column in (3, 5))
-        step, size = (
-            (end - start if is_aligned else math.maximum(end - start, 1)) / bins,
-            array.size(x, axis),
-        )
+        step = (end - start if is_aligned else math.maximum(end - start, 1)) / bins
+        size = array.size(x, axis)
         if sampling_ratio > 0:
             most, count = literal(sampling_ratio, INT64), array.full_like(step, sampling_ratio)
         else:  # the count follows the data, so room is made for the image's size and a margin
@@ -176,10 +172,8 @@ def deform_conv(
     if x.ndim != 4:
         raise SameDiffError("only two spatial dims are supported")
     window = [fixed_dim(kernel, 2), fixed_dim(kernel, 3)]
-    (n, c, *image), (maps, places) = (
-        (array.size(x, a) for a in range(4)),
-        (array.size(kernel, 0), int(np.prod(window))),
-    )
+    n, c, *image = (array.size(x, a) for a in range(4))
+    maps, places = array.size(kernel, 0), int(np.prod(window))
     out = [array.size(offset, axis) for axis in (2, 3)]
     shifts = offset.reshape(n * offset_group, places, 2, *out)
     taps = []

@@ -81,15 +81,11 @@ def mel_weight_matrix(node: Node, *inputs: V, output_datatype: int = 1) -> V:
     first, last = np.log10(1 + np.array([low, high]) / 700)
     mels = np.linspace(first, last, bands + 2, endpoint=False)
     edges = (length + 1) * 700 * (10**mels - 1) // rate
-    left, peak, right, bins = (
-        edges[:-2],
-        edges[1:-1],
-        edges[2:],
-        np.arange(length // 2 + 1)[:, None],
-    )
-    rising, falling = (
-        (bins - left) / np.maximum(peak - left, 1),
-        (right - bins) / np.maximum(right - peak, 1),
-    )
+    left = edges[:-2]
+    peak = edges[1:-1]
+    right = edges[2:]
+    bins = np.arange(length // 2 + 1)[:, None]
+    rising = (bins - left) / np.maximum(peak - left, 1)
+    falling = (right - bins) / np.maximum(right - peak, 1)
     weights = np.where(bins == peak, 1, np.maximum(np.minimum(rising, falling), 0))
     return literal(weights, dtype_of(output_datatype))

@@ -32,10 +32,8 @@ def _expm1(x: V) -> V:
 
 
 def _arctan2(y: V, x: V) -> V:
-    is_left, side = (
-        (x < 0) | (1 / x < 0),
-        array.where((y < 0) | (1 / y < 0), -np.pi, literal(np.pi, y.dtype)),
-    )
+    is_left = (x < 0) | (1 / x < 0)
+    side = array.where((y < 0) | (1 / y < 0), -np.pi, literal(np.pi, y.dtype))
     return math.arctan(array.where(y == 0, 0, y / x)) + array.where(is_left, side, 0)
 
 

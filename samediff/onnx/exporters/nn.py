@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from samediff.graph import SDVariable, cast
-from samediff.graph.types import BOOL, at_least_float32
+from samediff.graph import SDVariable, cast, widened
+from samediff.graph.types import BOOL
 from samediff.onnx.writer import Value, Writer, exporter
 from samediff.ops import array, math, nn
 from samediff.ops.array.sizes import dims_of
@@ -28,7 +28,7 @@ def dropout(w: Writer, op: Any, x: V, key: V, active: V) -> Value:
 @exporter("normalize")
 def normalize(w: Writer, op: Any, x: V) -> Sequence[Value]:
     """In the spelling that runtimes know as layer norm."""
-    wide = cast(x, at_least_float32(x.dtype))
+    wide = widened(x)
     mean = wide.mean(op.axes, keepdims=True)
     centered = wide - mean if op.center else wide
     variance = (centered**2).mean(op.axes, keepdims=True)

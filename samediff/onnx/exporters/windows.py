@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samediff.graph import SDVariable, literal
-from samediff.graph.types import FLOATS, concrete
+from samediff.graph.types import FLOATS, concrete, value_range
 from samediff.onnx.values import Count, at_least_zero, is_number
 from samediff.onnx.writer import Value, Writer, exporter
 from samediff.ops import array
@@ -29,11 +29,9 @@ def _margins(op: Windowed, x: V, window: Sequence[int]) -> list[_Margin]:
         if isinstance(size, int):
             place = op.place(axis, size, window[axis])
             return _Margin(place.before, place.after, max(place.overhang, 0))
-        stride, mode, reach = (
-            op.stride[axis],
-            op.padding_mode,
-            op.dilation[axis] * (window[axis] - 1),
-        )
+        stride = op.stride[axis]
+        mode = op.padding_mode
+        reach = op.dilation[axis] * (window[axis] - 1)
         if mode.startswith("same"):
             total = reach if stride == 1 else at_least_zero(reach - (size - 1) % stride)
             before = total // 2 if mode == "same_upper" else total - total // 2
@@ -95,7 +93,7 @@ def pool(w: Writer, op: Any, x: V) -> Value:
     if is_plain and is_max:
         y = w.add("MaxPool", x, pads=widths, **geometry)
     elif is_max:
-        lowest = literal(-np.inf if x.dtype in FLOATS else np.iinfo(x.dtype).min, x.dtype)
+        lowest = literal(value_range(x.dtype)[0], x.dtype)
         y = w.add("MaxPool", _padded(w, x, widths, lowest), **geometry)
         if x.dtype in FLOATS:  # runtimes start from the lowest finite number
             is_empty = w.add(
