@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Collection, Iterable
 
+# Other libraries' names, for which the nearest spelling would be a different thing.
+_OUR_WORDS = {"silu": "swish", "val_loss": "validation/loss", "val_accuracy": "validation/accuracy"}
+
 
 class SameDiffError(Exception):
     """Every error that the library raises on purpose. The message names the cause."""
@@ -11,6 +14,11 @@ class SameDiffError(Exception):
 def suggest(name: str, options: Iterable[str]) -> str:
     """A sentence that offers the options nearest to a mistyped name."""
     options = list(options)
+    longer = [each for each in options if each.startswith(f"{name}_")]
+    if _OUR_WORDS.get(name) in options:
+        return f"Did you mean {_OUR_WORDS[name]!r}?"
+    if 0 < len(longer) <= 3:
+        return f"Did you mean {' or '.join(map(repr, longer))}?"
     if nearest := difflib.get_close_matches(name, options, n=1):
         return f"Did you mean {nearest[0]!r}?"
     if not options:

@@ -328,7 +328,7 @@ class Random:
     categorical = staticmethod(_random.categorical)
     exponential = staticmethod(_random.exponential)
     integers = staticmethod(_random.integers)
-    log_normal = staticmethod(_random.log_normal)
+    lognormal = staticmethod(_random.lognormal)
     normal = staticmethod(_random.normal)
     permutation = staticmethod(_random.permutation)
     truncated_normal = staticmethod(_random.truncated_normal)

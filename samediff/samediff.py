@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from samediff import layers
@@ -56,7 +56,7 @@ class SameDiff(OpGraph):
         super().__init__(seed, dtype)
         vars(self)["layers"] = Namespace(self, layers)
         self._losses: tuple[SDVariable, ...] = ()
-        self._gradients: dict[tuple[SDVariable, ...], Sequence[SDVariable]] = {}
+        self._gradients: dict[Hashable, Sequence[SDVariable]] = {}
         self._runner = Runner(self, CompilerOptions())
         self._trainer = Trainer(self)
 
@@ -204,7 +204,6 @@ class SameDiff(OpGraph):
         self._losses = tuple(
             self._build(derivatives.floats, self._find(losses, "loss"), "The loss")
         )
-        self._changed()
 
     @property
     def loss_variables(self) -> list[SDVariable]:
@@ -216,11 +215,11 @@ class SameDiff(OpGraph):
     ) -> dict[str, HostArray]:
         """The gradients of the loss, by name; with no `wrt`, for every trainable variable."""
         variables = self._find(wrt or [v for v in self.variables() if v.trainable], "variable")
-        if variables not in self._gradients:
-            self._gradients[variables] = self._build(
+        if (key := (self._losses, variables)) not in self._gradients:
+            self._gradients[key] = self._build(
                 derivatives.unlisted_grad, self._required_losses(), variables
             )
-        values = self._run(feeds, tuple(self._gradients[variables]), training)
+        values = self._run(feeds, tuple(self._gradients[key]), training)
         return dict(zip((v.name for v in variables), values, strict=True))
 
     def freeze(self, *names: Named | Sequence[Named], before: Named | None = None) -> None:

@@ -104,8 +104,8 @@ def arange(
 ) -> SDVariable:
     """The numbers from `start` (or 0) up to `stop`, which is left out."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
-    if any(isinstance(bound, SDVariable) for bound in bounds):
-        result = Arange.of(*bounds)
+    if any(isinstance(bound, SDVariable | str) for bound in bounds):
+        result = Arange.of(*(as_size(each) if isinstance(each, str) else each for each in bounds))
     else:  # in 64 bits, so that the length is NumPy's
         exact = np.array(bounds)
         result = Arange.of(*map(literal, exact))

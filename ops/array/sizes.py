@@ -29,6 +29,7 @@ from samediff.graph.registry import call
 from samediff.graph.traversal import sorted_variables
 from samediff.graph.types import (
     INT64,
+    DimName,
     HostArray,
     as_axes,
     as_int,
@@ -100,10 +101,13 @@ def as_size(dim: Size, near: SDVariable | None = None) -> SDVariable:
         raise SameDiffError("A new shape cannot hold None. Use sd.array.shape(x)[axis], or -1.")
     if not isinstance(dim, str):
         return literal(as_int(dim, "A size"), INT64)
-    sources = [near] if near is not None and dim in near.shape else []
+    sd, sources = graph_of(), [near] if near is not None and dim in near.shape else []
     if not sources:
         sources = sorted_variables([] if near is None else [near])
-        sources += graph_of().variables(VariableType.PLACEHOLDER)
+        sources += (
+            [sd[dim.placeholder]] if isinstance(dim, DimName) and dim.placeholder in sd else []
+        )
+        sources += sd.variables(VariableType.PLACEHOLDER)
     for source in sources:
         if dim in source.shape:
             return size(source, source.shape.index(dim))

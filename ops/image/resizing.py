@@ -103,4 +103,4 @@ def random_crop(image: Operand, size: Sizes) -> V:
     sizes = _last_sizes(image, size)
     block = as_sizes([*dims_of(image)[: -len(declared_shape(sizes))], *sizes])
     room = maximum(array.shape(image) - block, 0)
-    return array.dynamic_slice(image, integers([image.ndim], 0, room + 1), block)
+    return array.dynamic_slice(image, integers(room + 1), block)

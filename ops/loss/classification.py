@@ -33,7 +33,7 @@ def softmax_cross_entropy(
     """Cross-entropy over the classes along `axis`, one term per example.
 
     `labels` are class numbers, in the shape of `logits` without that axis, or probabilities in
-    the shape of `logits`. A class number out of range is an error.
+    the shape of `logits`. A class number out of range is an error, unless its weight is 0.
     """
     logits = as_float(logits)
     weighting = Weighting(logits, weights, reduction, [axis])
@@ -41,6 +41,8 @@ def softmax_cross_entropy(
     log_p = log_softmax(moveaxis(weighting.prediction, axis, -1))
     given = as_variable(labels)
     if given.dtype not in FLOATS and may_equal(given.shape, log_p.shape[:-1]):
+        if weighting.weights is not None:
+            given = where(weighting.weights == 0, 0, given)
         terms = -where(one_hot(given, size(logits, axis), bool), log_p, 0).sum(-1)
     elif may_equal(given.shape, logits.shape):
         p = moveaxis(weighting.target(as_variable(labels, log_p.dtype)), axis, -1)

@@ -4,7 +4,13 @@ from collections.abc import Iterable
 
 from samediff.errors import SameDiffError, choice
 from samediff.graph import Operand, SDVariable, as_variable, cast, promote
-from samediff.graph.types import as_axes, at_least_float32, may_broadcast_to, surely_equal
+from samediff.graph.types import (
+    as_axes,
+    at_least_float32,
+    is_misaligned,
+    may_broadcast_to,
+    surely_equal,
+)
 from samediff.ops.array import broadcast_to, expand_dims, shape, size, where
 from samediff.ops.gradient.control import with_rule
 from samediff.ops.math import isfinite, isnan, maximum
@@ -35,6 +41,11 @@ class Weighting:
         terms = tuple(dim for axis, dim in enumerate(prediction.shape) if axis not in self.axes)
         if not may_broadcast_to(weights.shape, terms):
             raise SameDiffError(f"The weights {weights} must broadcast to the terms, {terms}.")
+        if is_misaligned(weights.shape, terms):
+            raise SameDiffError(
+                f"The weights {weights} would meet the last dims of the terms, {terms}. Give them "
+                "those axes: weights[:, None]."
+            )
         return expand_dims(weights, range(len(terms) - weights.ndim))
 
     def _guarded(self, x: V) -> V:

@@ -10,7 +10,15 @@ import numpy as np
 
 from samediff.errors import SameDiffError
 from samediff.graph import Operand, SDVariable, Shape, as_variable, cast, promote
-from samediff.graph.types import BOOL, as_int, at_least_float32, concrete, may_broadcast_to, unify
+from samediff.graph.types import (
+    BOOL,
+    as_int,
+    at_least_float32,
+    concrete,
+    is_misaligned,
+    may_broadcast_to,
+    unify,
+)
 from samediff.ops.array import expand_dims
 from samediff.ops.linear import KeepsDType
 
@@ -118,6 +126,12 @@ def dot_product_attention(
     if mask is not None:
         given = as_variable(mask)
         given = given if given.dtype.kind in "fV" else cast(given, BOOL)
+        q, k = (x.shape for x in inputs[:2])
+        if len(q) == len(k) == 4 and is_misaligned(given.shape, scores := (q[0], q[2], q[1], k[1])):
+            raise SameDiffError(
+                f"The mask {given} would meet the last dims of the scores, {scores}. Give it those "
+                "axes: for padding, mask[:, None, None, :]."
+            )
         inputs.append(expand_dims(given, range(4 - given.ndim)))
     if scale is None:
         scale = 1 / math.sqrt(as_int(inputs[0].shape[-1], "With no scale given, the head size", 1))

@@ -10,10 +10,10 @@ from samediff.graph import DType, DTypeLike, Gradients, Operand, SDVariable, as_
 from samediff.graph.operands import as_integers, as_variable
 from samediff.graph.types import INT64, INTEGERS, HostArray, as_dtype, at_least_float32
 from samediff.ops import array
-from samediff.ops.array.sizes import Sizes, as_sizes
+from samediff.ops.array.sizes import Sizes
 from samediff.ops.checks import checked
 from samediff.ops.math import argmax, log
-from samediff.ops.random.distributions import Draw, RandomUniform, check_parameter
+from samediff.ops.random.distributions import Draw, RandomUniform, check_parameter, sizes_for
 from samediff.ops.random.keys import as_key, new_key
 
 __all__ = ["binomial", "categorical", "integers", "permutation"]
@@ -25,9 +25,8 @@ class CountDraw(Draw):
     """Whole numbers, from a key, a shape and two parameters of that shape."""
 
     @classmethod
-    def count(cls, shape: Sizes, a: V, b: V, dtype: DTypeLike) -> V:
+    def count(cls, sizes: V, a: V, b: V, dtype: DTypeLike) -> V:
         """Adds a node with a key of its own."""
-        sizes = as_sizes(shape)
         parameters = (array.broadcast_to(each, sizes) for each in (a, b))
         return cls.of(new_key(), sizes, *parameters, dtype=as_dtype(dtype))
 
@@ -57,22 +56,27 @@ class RandomBinomial(CountDraw):
         return counts.astype(self.dtype)
 
 
-def integers(shape: Sizes, low: Operand, high: Operand, dtype: DTypeLike = "int64") -> V:
-    """Uniform from `low` up to `high`, which is left out."""
+def integers(
+    low: Operand, high: Operand | None = None, size: Sizes = None, dtype: DTypeLike = "int64"
+) -> V:
+    """Uniform from `low` up to `high`, which is left out; with no `high`, from 0 up to `low`."""
+    sizes = sizes_for(size, low, 0 if high is None else high)
+    low, high = (0, low) if high is None else (low, high)
     if as_dtype(dtype) not in INTEGERS:
         raise SameDiffError(f"integers needs an integer dtype, not {dtype}.")
     low, high = (cast(as_integers(bound, "The bounds"), INT64) for bound in (low, high))
     low, high = array.broadcast_arrays(low, high)
     high = checked(high, high <= low, "the upper bound {} is not above the lower")
-    return RandomInteger.count(shape, low, high, dtype)
+    return RandomInteger.count(sizes, low, high, dtype)
 
 
-def binomial(shape: Sizes, n: Operand, p: Operand = 0.5, dtype: DTypeLike = "int64") -> V:
+def binomial(n: Operand, p: Operand, size: Sizes = None, dtype: DTypeLike = "int64") -> V:
     """The number of successes in `n` trials, each of probability `p`."""
     check_parameter("p", p, 0, 1)
+    sizes = sizes_for(size, n, p)
     n = as_integers(n, "Numbers of trials")
     n = checked(n, n < 0, "the number of trials is {}, which is negative")
-    return RandomBinomial.count(shape, n, as_float(p), dtype)
+    return RandomBinomial.count(sizes, n, as_float(p), dtype)
 
 
 def categorical(logits: Operand, axis: int = -1) -> V:

@@ -62,7 +62,7 @@ class Runner:
         self, feeds: Feeds | None, outputs: tuple[SDVariable, ...], training: bool
     ) -> tuple[Executable, list[Any]]:
         """The executable for these feeds, and its arguments."""
-        request = outputs, training
+        request = outputs, training, training and self.sd._freezing
         signature = self.signatures.get(request) or self.signatures.fill(
             request, lambda: self._signature(outputs, training)
         )

@@ -16,6 +16,7 @@ from samediff.graph.types import HostArray
 
 # A larger feed takes long enough to copy that keeping device memory for it gains little.
 _LARGEST_STAGED_BYTES = 8 << 20
+# Results that fit in pinned memory can be asked for before the run has ended.
 _PINNED_BYTES, _ALIGNMENT = 2 << 20, 64
 _idle_pinned: list[HostArray] = []
 
@@ -55,28 +56,17 @@ class Stage:
         """The arguments with small host arrays on the device. The last run must have ended."""
         if (cuda := driver()) is None:
             return arguments
-        fed = {
-            i: x
-            for i, x in enumerate(arguments)
-            if type(x) is np.ndarray and x.nbytes <= _LARGEST_STAGED_BYTES
-        }
-        if not fed:
-            return arguments
-        staged = list(arguments)
-        for i, x in fed.items():
-            if i not in self._slots:
-                self._slots[i] = to_device(np.zeros(x.shape, x.dtype)).block_until_ready()
-            staged[i] = slot = self._slots[i]
-        cuda.select(slot.device)
-        pinned = _take_pinned(cuda)
-        if sources := _views(pinned, list(fed.values())):
-            for source, x in zip(sources, fed.values(), strict=True):
-                source[...] = x
-        sources = sources or [np.ascontiguousarray(x) for x in fed.values()]
-        for i, source in zip(fed, sources, strict=True):
-            cuda.copy(staged[i].unsafe_buffer_pointer(), source.ctypes.data, source.nbytes)
-        cuda.wait()
-        _idle_pinned.append(pinned)
+        staged, sources = list(arguments), []
+        for i, x in enumerate(arguments):
+            if type(x) is np.ndarray and x.nbytes <= _LARGEST_STAGED_BYTES:
+                if i not in self._slots:
+                    self._slots[i] = to_device(np.zeros(x.shape, x.dtype)).block_until_ready()
+                staged[i] = slot = self._slots[i]
+                sources.append(np.ascontiguousarray(x))
+                cuda.select(slot.device)
+                cuda.copy(slot.unsafe_buffer_pointer(), sources[-1].ctypes.data, x.nbytes)
+        if sources:
+            cuda.wait()
         return staged
 
 
@@ -97,7 +87,7 @@ def _take_pinned(cuda: Driver) -> HostArray:
         return cuda.pinned_bytes(_PINNED_BYTES)
 
 
-def _views(memory: HostArray, like: Sequence[Any]) -> list[HostArray] | None:
+def _views(memory: HostArray, like: Sequence[jax.Array]) -> list[HostArray] | None:
     """Arrays of the same types, side by side in `memory`; None if they do not fit."""
     views: list[HostArray] = []
     start = 0

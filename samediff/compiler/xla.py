@@ -30,7 +30,8 @@ _CUDA_OPTIONS: dict[str, Any] = {
 _CUDA_OPTIONS_WITHOUT_LOOPS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
 # Kernels that do not depend on each other may overlap, which hides the small ones. With no limit
-# that doubled the memory and the time of a large training step, so there only neighbours do.
+# that doubled the memory and the time of a large training step, so there only neighbours do. With
+# loops it took half as much memory again, for no gain.
 _SCHEDULING = "xla_gpu_command_buffer_scheduling_mode"
 _CUDA_OPTIONS_WHEN_SMALL: dict[str, Any] = {_SCHEDULING: "CONCURRENT"}
 _CUDA_OPTIONS_WHEN_LARGE: dict[str, Any] = {_SCHEDULING: "CONCURRENT_REGIONS"}
@@ -92,8 +93,10 @@ def _wanted_options(jaxpr: Jaxpr, tune: bool) -> dict[str, Any]:
     if not tune:
         return {}
     if not counts["scan"] + counts["while"]:
-        wanted |= _CUDA_OPTIONS_WITHOUT_LOOPS
-    wanted |= _CUDA_OPTIONS_WHEN_SMALL if products <= _FEW_PRODUCTS else _CUDA_OPTIONS_WHEN_LARGE
+        overlap = (
+            _CUDA_OPTIONS_WHEN_SMALL if products <= _FEW_PRODUCTS else _CUDA_OPTIONS_WHEN_LARGE
+        )
+        wanted |= _CUDA_OPTIONS_WITHOUT_LOOPS | overlap
     if counts["conv_general_dilated"]:
         start_cudnn().result()
     return wanted

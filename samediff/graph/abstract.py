@@ -39,7 +39,10 @@ def output_dtypes(op: DynamicCustomOp, input_types: Sequence[DType]) -> list[DTy
 
 def output_shapes(op: DynamicCustomOp, input_shapes: Sequence[Shape]) -> list[Shape]:
     """The shapes that `op.lower` gives."""
-    return list(_infer(op, [arg.dtype for arg in op.args], [tuple(s) for s in input_shapes])[1])
+    shapes = _infer(op, [arg.dtype for arg in op.args], [tuple(s) for s in input_shapes])[1]
+    # A remembered answer has the names of the inputs that it was first asked about.
+    own = {dim: dim for shape in input_shapes for dim in shape}
+    return [tuple(own.get(dim, dim) for dim in shape) for shape in shapes]
 
 
 def as_outputs(result: Any) -> list[Any]:

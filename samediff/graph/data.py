@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from samediff.errors import SameDiffError, first_line
-from samediff.graph.types import DTYPES, FLOATS, DType, HostArray
+from samediff.graph.types import DTYPES, FLOATS, SIZE_ADVICE, DimName, DType, HostArray
 
 AnyArray: TypeAlias = HostArray | jax.Array
 
@@ -16,6 +16,8 @@ def read_array(data: Any, what: str) -> AnyArray:
     """`data` as a NumPy array, or as a JAX array if it is on a device already."""
     if isinstance(data, jax.Array):
         return _usable(data)
+    if isinstance(data, DimName):
+        raise SameDiffError(f"{what} is the name of the dim {data!r}. {SIZE_ADVICE}")
     torch = sys.modules.get("torch")
     if torch and isinstance(data, torch.Tensor):
         data = data.detach()

@@ -12,8 +12,15 @@ if TYPE_CHECKING:
     from samediff.graph.graph import Graph
 
 
+def columns_of(data: Any) -> Any:
+    """A data frame as a dict of its columns; anything else as it is."""
+    is_frame = hasattr(data, "columns") and hasattr(data, "to_numpy")
+    return {name: data[name] for name in data.columns} if is_frame else data
+
+
 def by_placeholder(sd: "Graph", feeds: Feeds | None) -> dict[SDVariable, Any]:
     """`feeds`, whether keyed by name or by variable, keyed by placeholder."""
+    feeds = columns_of(feeds)
     if feeds is not None and not isinstance(feeds, Mapping):
         raise SameDiffError(
             f"Feeds are a dict from placeholder to data, but got a {type(feeds).__name__}."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
@@ -29,6 +29,7 @@ from samediff.graph.types import (
     as_dtype,
     as_int,
     as_shape,
+    named_after,
 )
 from samediff.graph.variable import SDVariable, VariableType
 
@@ -50,6 +51,8 @@ class Graph:
         if self.dtype not in FLOATS:
             raise SameDiffError(f"A graph's default dtype must be a float type, not {self.dtype}.")
         self._names = NameTable()
+        # Stands for which variables are frozen, in the keys of programs that depend on that.
+        self._freezing: Hashable = None
         self._draws = 0  # random nodes made so far; each takes its own stream
         self._new_family = itertools.count().__next__
         self._next_evaluation = itertools.count().__next__
@@ -63,6 +66,7 @@ class Graph:
         dtype = self.dtype if dtype is None else as_dtype(dtype)
         variable = self._leaf(name, VariableType.PLACEHOLDER, dtype, as_shape(shape))
         self._names.add(variable, name)
+        variable.shape = named_after(variable.name, variable.shape)
         return variable
 
     def constant(
@@ -84,6 +88,10 @@ class Graph:
 
     def variables(self, kind: VariableType | None = None) -> list[SDVariable]:
         """The graph's variables of one kind, or of all kinds, in the order they were made."""
+        if kind is not None and not isinstance(kind, VariableType):
+            raise SameDiffError(
+                f"kind is a VariableType, like VariableType.VARIABLE, not {kind!r}."
+            )
         return [v for v in self._names if not v._inner and kind in (None, v.kind)]
 
     def __getitem__(self, name: str | SDVariable) -> SDVariable:

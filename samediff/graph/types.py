@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +24,34 @@ FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", jnp.bfloat16, "f
 FLOATS = frozenset({FLOAT16, BFLOAT16, FLOAT32, FLOAT64})
 INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 DTYPES = frozenset({BOOL, *INTEGERS, *FLOATS})
+
+
+SIZE_ADVICE = "For a dim's size as a variable, use sd.array.size(x, axis)."
+
+
+class DimName(str):
+    """A dim's name, which remembers the `placeholder` that it came from.
+
+    So `zeros(z.shape)` takes its size from what `z` needs anyway, and asks for no other feed.
+    """
+
+    placeholder = ""
+
+    def __mul__(self, other: object) -> NoReturn:
+        raise SameDiffError(f"The dim {self!r} is a name, not a number. {SIZE_ADVICE}")
+
+    __rmul__ = __truediv__ = __floordiv__ = __sub__ = __mul__
+
+
+def named_after(placeholder: str, shape: Shape) -> Shape:
+    """`shape`, with names that lead back to `placeholder`."""
+
+    def dim(name: str) -> DimName:
+        result = DimName(name)
+        result.placeholder = placeholder
+        return result
+
+    return tuple(dim(each) if isinstance(each, str) else each for each in shape)
 
 
 def as_dtype(dtype: DTypeLike) -> DType:
@@ -140,6 +168,12 @@ def may_broadcast_to(shape: Shape, target: Shape) -> bool:
     """Whether some feed could let `shape` stretch to `target`."""
     stretched = tuple(None if dim == 1 else dim for dim in pad_rank(shape, len(target)))
     return may_equal(stretched, target)
+
+
+def is_misaligned(shape: Shape, target: Shape) -> bool:
+    """Whether broadcasting would put a named dim of `shape` on another dim than its namesake."""
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return any(isinstance(a, str) and b not in (a, None) and a in target for a, b in pairs)
 
 
 def pad_rank(shape: Shape, rank: int) -> Shape:

@@ -12,6 +12,8 @@ import numpy as np
 from samediff.errors import SameDiffError
 from samediff.graph import known_value
 from samediff.graph.data import AnyArray, as_array, can_be_fed
+from samediff.graph.feeds import columns_of
+from samediff.graph.graph import Graph
 from samediff.graph.types import as_int, is_concrete
 from samediff.graph.variable import Feeds
 from samediff.inference.buffers import input_view, output_view, private_copy
@@ -46,12 +48,15 @@ class ExecutionContext:
         error_recorder: Where errors go instead of being raised; at first, the engine's.
     """
 
-    def __init__(self, engine: Engine, profile: int | None, strict: bool) -> None:
+    def __init__(
+        self, engine: Engine, profile: int | None, strict: bool, seed: int | None = None
+    ) -> None:
         self.name, self.strict = "", strict
         self.profiler: Any = None
         self.enqueue_emits_profile, self.debug_sync = True, False
         self.error_recorder: ErrorRecorder | None = engine.error_recorder
         self._engine, self._plan, self._profile = engine, engine._plan, profile
+        self._drawing = engine._plan.graph if seed is None else Graph(seed)
         self._setting: Setting = {}  # replaced, never changed, so that threads see a whole one
         self._expected = _Expected()
         self._memory_budget: int | None = None
@@ -267,6 +272,7 @@ class ExecutionContext:
         return arrays
 
     def _by_name(self, feeds: Feeds | None) -> dict[str, Any]:
+        feeds = columns_of(feeds)
         if feeds is not None and not isinstance(feeds, Mapping):
             raise SameDiffError(
                 "Feeds are a dict from input name to data. For a list, use execute_v2."
@@ -323,14 +329,14 @@ class ExecutionContext:
         if route.padding:
             arrays, cut = route.padding.pad(arrays), route.padding.cut
         messages = executable.convention.messages
+        arguments = executable.arguments(arrays, weights, self._drawing)
         results: list[Any]
         if self.debug_sync:
-            results, messages = executable.run_layer_by_layer(arrays, weights)
+            results, messages = executable.run_layer_by_layer(arguments, weights)
         elif self.profiler is None:
-            arguments = executable.arguments(arrays, weights)
             results = code.run(arguments) if awaited else code(*arguments)
         else:
-            results, times = executable.run_profiled(arrays, weights)
+            results, times = executable.run_profiled(arguments, weights)
             self._last_times = times
             if self.enqueue_emits_profile:
                 self._report(times)

@@ -94,11 +94,17 @@ class Engine:
             for executable in self._planned.values():
                 executable.persist(checksum, self._weights)
 
-    def create_execution_context(self, *, strict: bool = False) -> ExecutionContext:
-        """A new context. A `strict` one refuses shapes that would need a compile."""
+    def create_execution_context(
+        self, *, strict: bool = False, seed: int | None = None
+    ) -> ExecutionContext:
+        """A new context. A `strict` one refuses shapes that would need a compile.
+
+        With a `seed` it draws random numbers of its own. Without, contexts share one series, which
+        starts from the graph's seed each time the engine is built or loaded.
+        """
         with self._lock:
             waits = self._plan.settings.exclusive_profiles and 0 in self._holders
-            context = ExecutionContext(self, None if waits else 0, strict)
+            context = ExecutionContext(self, None if waits else 0, strict, seed)
             self._hold_profile(context, context._profile)
         return context
 

@@ -13,6 +13,7 @@ from samediff.compiler.device import on_gpu, start_cudnn
 from samediff.compiler.lowering import Lowering
 from samediff.compiler.xla import tracing
 from samediff.graph import DynamicCustomOp
+from samediff.graph.graph import Graph
 from samediff.graph.registry import is_built_in
 from samediff.graph.traversal import nested_ops
 from samediff.graph.types import describe_type
@@ -55,16 +56,15 @@ class Executable:
         """Its graph, which code from the cache can do without."""
         return SizedProgram(self._plan, self._setting)
 
-    def arguments(self, arrays: Sequence[Any], weights: Weights) -> list[Any]:
-        """What `compiled` takes, from one array per input of the engine."""
+    def arguments(self, arrays: Sequence[Any], weights: Weights, graph: Graph) -> list[Any]:
+        """What `compiled` takes: from one array per input, and the random bits of `graph`."""
         arguments = [arrays[i] for i in self.convention.feed_positions] + self.bind(weights)
         if self.convention.takes_entropy:
-            graph = self._plan.graph
             arguments.append(graph._entropy_for(ENGINE_STREAM, graph._next_evaluation()))
         return arguments
 
     def run_layer_by_layer(
-        self, arrays: Sequence[Any], weights: Weights
+        self, arguments: Sequence[Any], weights: Weights
     ) -> tuple[list[jax.Array], list[str]]:
         """Runs each node by itself, waits for it and logs it. Also gives the checks' messages."""
 
@@ -76,15 +76,15 @@ class Executable:
 
         lowering = Lowering(self.program.outputs, self._plan.settings.checks, log)
         with tracing(self._plan.options):
-            results = self.program.trace(lowering, weights, self.arguments(arrays, weights))
+            results = self.program.trace(lowering, weights, arguments)
         return results, lowering.messages
 
     def run_profiled(
-        self, arrays: Sequence[Any], weights: Weights
+        self, arguments: Sequence[Any], weights: Weights
     ) -> tuple[list[jax.Array], list[tuple[str, float]]]:
         """Runs under a trace. Also gives each layer's milliseconds."""
         with jax.enable_x64(True):
-            arguments = jax.block_until_ready(jax.device_put(self.arguments(arrays, weights)))
+            arguments = jax.block_until_ready(jax.device_put(arguments))
         if self._traceable is None:
             compiled = self.compiled
             if on_gpu():  # a trace of a CUDA graph does not say which layer a kernel belongs to

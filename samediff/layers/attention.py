@@ -31,7 +31,8 @@ def multi_head_attention(
 
     It owns the dense layers `query`, `key`, `value` and `output`. `head_size` defaults to
     C / heads. Fewer `key_heads` than heads is grouped-query attention, and `rotary` turns queries
-    and keys by their positions. `mask` and `causal` are as for `sd.nn.dot_product_attention`.
+    and keys by their positions. `mask` broadcasts to [B, heads, T, S]; it and `causal` are as for
+    `sd.nn.dot_product_attention`.
     """
     x, heads = as_float(x), as_int(heads, "heads", 1)
     context = x if context is None else as_float(context)

@@ -110,4 +110,4 @@ def set_frozen(sd: Graph, names: Iterable[str | SDVariable], frozen: bool) -> No
         chosen += matches
     for variable in chosen:
         variable._frozen = frozen
-    sd._changed()
+    sd._freezing = frozenset(variable for variable in variables if variable._frozen)

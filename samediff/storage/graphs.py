@@ -29,6 +29,7 @@ from samediff.graph.types import (
     as_shape,
     describe_type,
     may_equal,
+    named_after,
 )
 from samediff.storage.container import METADATA, Tensors
 from samediff.storage.documents import interpreting, natural, typed
@@ -234,6 +235,7 @@ class _Decoder:
         for key, flag in _LEAF_FLAGS.items():
             setattr(leaf, flag, typed(node.get(key, False), bool))
         if kind is VariableType.PLACEHOLDER:
+            leaf.shape = shape if leaf._inner else named_after(name, shape)
             return leaf
         if "tensor" in node or kind is VariableType.CONSTANT:
             array = leaf._array = self.tensors[node["tensor"]]

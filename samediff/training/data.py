@@ -13,7 +13,7 @@ from samediff.compiler.device import on_cpu
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable
 from samediff.graph.data import AnyArray, as_array, read_array
-from samediff.graph.feeds import by_placeholder, read_feeds
+from samediff.graph.feeds import by_placeholder, columns_of, read_feeds
 from samediff.graph.graph import Graph
 from samediff.graph.types import HostArray, as_int
 
@@ -94,7 +94,7 @@ class Stream:
         if sum(1 for _ in itertools.islice(remaining, skip)) < skip:
             raise TooShort
         for batch in remaining:
-            yield dict(_named(batch, self.names))
+            yield dict(_named(columns_of(batch), self.names))
 
 
 class TooShort(Exception):
@@ -105,8 +105,7 @@ def open_data(
     sd: Graph, data: Any, names: Sequence[str | SDVariable], size: int | None, shuffle: bool
 ) -> ArrayTable | Stream:
     """The source of batches for what a user passed. `names` are the config's `feeds`."""
-    if hasattr(data, "columns") and hasattr(data, "to_numpy"):  # a data frame
-        data = {name: data[name] for name in data.columns}
+    data = columns_of(data)
     is_arrays = isinstance(data, tuple) and data and all(hasattr(x, "shape") for x in data)
     if isinstance(data, Mapping) or is_arrays:
         return ArrayTable(sd, _named(data, names), size, shuffle)

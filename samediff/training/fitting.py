@@ -38,6 +38,8 @@ class Fit:
         listeners: Listener | Iterable[Listener],
     ) -> None:
         trainer.require_idle()
+        if np.ndim(epochs):
+            raise SameDiffError("fit takes all data in one dict: sd.fit({'x': x, 'y': y}, epochs).")
         self.trainer, self.epochs, sd = trainer, as_int(epochs, "epochs", 0), trainer.sd
         self.data = open_data(sd, data, trainer.settings.feeds, batch_size, shuffle)
         if isinstance(self.data, Stream) and batch_size is not None:

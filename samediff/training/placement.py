@@ -35,8 +35,9 @@ class Placement:
 
     def put(self, array: AnyArray, sharding: NamedSharding | None) -> jax.Array:
         """`array` in that layout."""
-        is_spread = isinstance(array, jax.Array) and len(array.sharding.device_set) > 1
-        return to_device(gather(array) if is_spread else array)
+        if isinstance(array, jax.Array) and len(array.sharding.device_set) == 1:
+            return array
+        return to_device(gather(array))
 
     def batch(self, feeds: list[AnyArray]) -> list[AnyArray]:
         """The feeds as a step takes them."""

@@ -86,8 +86,9 @@ class Trainer:
     def forget_programs(self) -> None:
         """Drops what was compiled, after a change to the graph."""
         size = self.sd.compiler_options.cache_size
-        self._objective: Objective | None = None
-        self._optimiser: Optimiser | None = None
+        self._objectives: BoundedCache[Objective] = BoundedCache(size)
+        self._optimisers: BoundedCache[Optimiser] = BoundedCache(size)
+        self._arranged_for: Optimiser | None = None  # whose slots `memory.arrays` are
         self._programs: BoundedCache[Differentiated] = BoundedCache(size)
         self._steps: BoundedCache[Step] = BoundedCache(size)
 
@@ -105,26 +106,29 @@ class Trainer:
 
     @property
     def objective(self) -> Objective:
-        """What is being minimised."""
-        if self._objective is None:
-            config, objective = self.settings, Objective(self.sd._required_losses())
-            check_keys(config, [x.name for x in self.sd.variables(VariableType.VARIABLE)])
-            if unreached := [x for x in objective.unreached() if x not in self._warned]:
-                self._warned.update(unreached)
-                names = ", ".join(x.name for x in unreached)
-                message = f"No gradient reaches {names}, so training leaves them as they are."
-                warnings.warn_explicit(message, UserWarning, *user_location())
-            self._objective = objective
-        return self._objective
+        """What is being minimised. Earlier ones are kept, for losses that take turns."""
+        key = self.sd._losses, self.sd._freezing
+        return self._objectives.get(key) or self._objectives.fill(key, self._new_objective)
+
+    def _new_objective(self) -> Objective:
+        config, objective = self.settings, Objective(self.sd._required_losses())
+        check_keys(config, [x.name for x in self.sd.variables(VariableType.VARIABLE)])
+        if unreached := [x for x in objective.unreached() if x not in self._warned]:
+            self._warned.update(unreached)
+            names = ", ".join(x.name for x in unreached)
+            message = f"No gradient reaches {names}, so training leaves them as they are."
+            warnings.warn_explicit(message, UserWarning, *user_location())
+        return objective
 
     def program_for(self, batch: Sequence[Any]) -> Differentiated:
         """The objective and its gradients, for batches like this one."""
-        key = self.objective.signature.key(batch)
+        objective = self.objective
+        key = objective, objective.signature.key(batch)
 
         def differentiate() -> Differentiated:
             disabled = {*self.sd.compiler_options.disabled_passes, *self.placement.unfit_passes}
             precision = as_dtype(self.settings.precision)
-            return Differentiated(self.objective, batch, precision, disabled, self._messages)
+            return Differentiated(objective, batch, precision, disabled, self._messages)
 
         return self._programs.get(key) or self._programs.fill(key, differentiate)
 
@@ -153,15 +157,17 @@ class Trainer:
     ) -> tuple[jax.Array, jax.Array | None]:
         """Starts a call of `Step`. Gives its loss, and if asked the early result of its checks."""
         placement, options, objective = self.placement, self.sd.compiler_options, self.objective
-        if self._optimiser is None:
-            optimiser = Optimiser(self.settings, objective.weights)
+        optimiser = self._optimisers.get(objective) or self._optimisers.fill(
+            objective, lambda: Optimiser(self.settings, objective.weights)
+        )
+        if optimiser is not self._arranged_for:
             self.memory = self.memory.arrange(optimiser, objective.weights, placement, options)
-            self._optimiser = optimiser
+            self._arranged_for = optimiser
         if self._blank is None:
             self._blank = self._upload(Ledger())
         if self._ledger is None:
             self._ledger, self._starts_epoch = self._upload(self.position), False
-        optimiser, variables = self._optimiser, objective.weights + objective.statistics
+        variables = objective.weights + objective.statistics
         arguments = Arguments(
             placement.read(variables),
             self.memory.arrays,
@@ -241,7 +247,7 @@ class Trainer:
             for variable in self.sd.variables(VariableType.VARIABLE):
                 variable._stored()
             memory = self.memory.on_host()
-            self._optimiser, self.memory = None, memory
+            self._arranged_for, self.memory = None, memory
 
     def _enter(self, ledger: Ledger, history: History | None) -> None:
         with uninterrupted():

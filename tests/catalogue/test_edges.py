@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
 
-from samediff import SameDiff
+from samediff import SameDiff, SameDiffError
 from samediff.ops.nn.activations import ACTIVATIONS
 
 INF = np.inf
@@ -319,3 +319,11 @@ def test_rotary_embedding_at_a_late_position():
     value, _ = with_gradient(lambda sd, x: sd.nn.rotary_embedding(x, [position]), [[[1, 1, 0, 0]]])
     angles = position * np.array([1, 0.01])
     assert_allclose(value.ravel(), [*np.cos(angles), *np.sin(angles)], atol=1e-6)
+
+
+def test_a_label_of_weight_zero_may_be_out_of_range(sd):
+    labels = sd.placeholder("labels", (2,), "int32")
+    loss = sd.loss.softmax_cross_entropy(np.log([[0.2, 0.8], [0.5, 0.5]]), labels, labels != -100)
+    np.testing.assert_allclose(loss.eval({labels: [1, -100]}), -np.log(0.8), rtol=1e-6)
+    with pytest.raises(SameDiffError, match="index 2"):
+        loss.eval({labels: [2, -100]})

@@ -55,10 +55,12 @@ AT_BUILD = {
     "sd.loss.ctc_loss(image[0], [[1], [0], [1]])": "label 0 is the blank",
     "sd.loss.softmax_cross_entropy(m, ids, label_smoothing=2)": "from 0 to 1",
     "sd.loss.mean_squared_error(m[:, :1], ids)": "does not match",
-    "sd.random.integers(3, 2, 2)": "not above",
-    "sd.random.bernoulli(3, 1.5)": "from 0 to 1",
-    "sd.random.normal(3, std=-1)": "std must",
-    "sd.random.exponential(3, rate=0)": "rate must",
+    "sd.random.integers(2, 2)": "not above",
+    "sd.random.bernoulli(1.5)": "from 0 to 1",
+    "sd.random.normal(3, scale=-1)": "scale must",
+    "sd.random.normal((2, 3))": "Pass size=",
+    "sd.random.normal([0.0, 1.0], 1, size=3)": "must broadcast to the size",
+    "sd.random.exponential(-1)": "scale must",
     "sd.layers.multi_head_attention(image[0], 3)": "Give a head_size",
 }
 AT_RUN = {
@@ -118,6 +120,12 @@ def test_habits_from_other_libraries_are_pointed_the_way(sd):
         sd.nn.tanh(1.0)
     with pytest.raises(AttributeError, match="Did you mean 'softmax'"):
         sd.nn.soft_max(1.0)
+    with pytest.raises(AttributeError, match="'gelu_erf' or 'gelu_tanh'"):
+        sd.nn.gelu(1.0)
+    with pytest.raises(SameDiffError, match="Did you mean 'swish'"):
+        sd.nn.activation(1.0, "silu")
+    with pytest.raises(SameDiffError, match="kind is a VariableType"):
+        sd.variables("variable")
     with pytest.raises(SameDiffError, match="padding_mode='same_upper'"):
         sd.layers.conv(np.ones((1, 1, 4, 4)), 1, 3, padding="same")
     assert sd.nn.dropout([1.0], np.float32(0.5)).eval() == 1

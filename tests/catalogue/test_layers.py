@@ -126,5 +126,5 @@ def test_initialisers_have_their_variance(sd, init, variance):
 
 @pytest.mark.parametrize("layer", ["conv", "deconv"])
 def test_he_initialisation_doubles_the_variance(sd, layer):
-    y = getattr(sd.layers, layer)(sd.random.normal((2, 32, 12, 12)), 32, 4, stride=2)
+    y = getattr(sd.layers, layer)(sd.random.normal(size=(2, 32, 12, 12)), 32, 4, stride=2)
     assert_allclose(y[..., 2:-2, 2:-2].eval().var(), 2, rtol=0.25)

@@ -288,9 +288,9 @@ def test_each_iteration_draws_anew_and_the_gradient_sees_the_same_draws(sd, chec
 
 @pytest.mark.parametrize("count", [None, 9])
 def test_draws_in_while_loops_and_outside_them(sd, count):
-    before = sd.random.normal(())
+    before = sd.random.normal()
     loop, *_ = accumulator(sd, 0, lambda r, _: r + 1, count, lambda r: r < 3)
-    inside = sd.random.normal(())
+    inside = sd.random.normal()
     same, new = (loop.add_loop_output(v, "concatenate", length=3).eval() for v in (before, inside))
     assert (len(set(same)), len(set(new))) == (1, 3)
 

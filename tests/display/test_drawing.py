@@ -201,7 +201,7 @@ def test_bad_arguments(net, tmp_path):
 
 
 def test_constants_and_draws_are_shown(sd):
-    (sd.constant(np.ones(2), "c") + sd.random.normal((2,))).rename("y")
+    (sd.constant(np.ones(2), "c") + sd.random.normal(size=(2,))).rename("y")
     assert {"c", "random_normal", "add"} <= set(rows(sd.draw()))
 
 

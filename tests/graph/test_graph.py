@@ -253,7 +253,7 @@ def test_initialisers(sd):
 
 
 def test_random_nodes_draw_once_per_evaluation(sd):
-    a, b = sd.random.normal((8,)), sd.random.normal((8,))
+    a, b = sd.random.normal(size=(8,)), sd.random.normal(size=(8,))
     first, second = (sd.output({}, a, b, (a - a).rename(f"zero{i}")) for i in range(2))
     assert not first["zero0"].any()
     assert len({x.tobytes() for x in (first[a.name], first[b.name], second[a.name])}) == 3

@@ -90,7 +90,7 @@ def test_evicted_executables_are_compiled_again(sd):
 
 
 def test_random_nodes_draw_anew(sd):
-    context = sd.build_engine(sd.random.normal((4,)).rename("z")).create_execution_context()
+    context = sd.build_engine(sd.random.normal(size=(4,)).rename("z")).create_execution_context()
     assert (context.execute()["z"] != context.execute()["z"]).all()
 
 
@@ -183,3 +183,14 @@ def test_refitting_must_be_asked_for():
     assert doubling().refittable_weights == []
     with refused(ErrorCode.INVALID_CONFIG, "refittable=True"):
         doubling().refit({})
+
+
+def test_a_seed_gives_a_context_draws_of_its_own(sd):
+    engine = sd.build_engine(sd.random.normal(size=4).rename("z"))
+
+    def draws(seed):
+        context = engine.create_execution_context(seed=seed)
+        return [context.execute()["z"].tolist() for _ in range(2)]
+
+    first = draws(1)
+    assert first[0] != first[1] and first == draws(1) != draws(2)

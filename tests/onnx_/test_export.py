@@ -114,7 +114,7 @@ def test_attention_with_groups_and_an_empty_row(sd):
 
 def test_random_draws_stay_random(sd):
     x = sd.placeholder("x", ("n",))
-    _, rows = sd.scan(lambda c, _: (c, sd.random.normal(sd.array.shape(x), 3.0)), 0, length=2)
+    _, rows = sd.scan(lambda c, _: (c, sd.random.normal(3.0, size=sd.array.shape(x))), 0, length=2)
     first, second = runtime(sd.to_onnx([rows.rename("y")]))({"x": normal(2000)})["y"]
     assert abs(first.mean() - 3) < 0.2 and (first != second).any()
 

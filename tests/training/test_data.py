@@ -168,3 +168,17 @@ def test_a_fixed_batch_size_that_leaves_rows_over_is_refused_before_any_step(sd)
         sd.fit({"x": X}, batch_size=2)
     assert sd.step_count == 0
     assert sd.evaluate({"x": X[:4]}) == {"loss": 0}
+
+
+def test_a_data_frame_serves_wherever_feeds_do(sd):
+    y = (sd.placeholder("a", (None,)) * sd.var("w", 2.0)).rename("y")
+    frame = pd.DataFrame({"a": [1.0, 3.0]})
+    assert y.eval(frame).tolist() == [2, 6]
+    assert sd.build_engine(y).create_execution_context().execute(frame)["y"].tolist() == [2, 6]
+    sd.set_loss_variables(y)
+    sd.set_training_config(TrainingConfig(optax.sgd(1.0)))
+    sd.train_step(frame)
+    sd.fit([frame, frame])
+    assert sd["w"].value == 2 - 3 * 4
+    with pytest.raises(SameDiffError, match="all data in one dict"):
+        sd.fit(frame, frame["a"])

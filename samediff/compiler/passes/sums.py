@@ -15,7 +15,7 @@ from samediff.ops.array import reshape
 from samediff.ops.array.sizes import SumTo
 from samediff.ops.gradient.recompute import Fence
 
-_ROWS_PER_PART = 64
+_ROWS_PER_PART = 128
 _FEWEST_ROWS, _MOST_ROWS = 1024, 16384
 
 

@@ -77,7 +77,7 @@ def normal(
     mean: float = 0.0, scale: float = 1.0, seed: float = 0.0,
 ) -> V:  # fmt: skip
     sizes, default = (shape, FLOAT32) if like is None else (array.shape(like), like.dtype)
-    return random.normal(sizes, mean, scale, dtype_of(dtype) if dtype else default)
+    return random.normal(mean, scale, sizes, dtype_of(dtype) if dtype else default)
 
 
 @converter("RandomUniform", "RandomUniformLike")
@@ -86,12 +86,12 @@ def uniform(
     low: float = 0.0, high: float = 1.0, seed: float = 0.0,
 ) -> V:  # fmt: skip
     sizes, default = (shape, FLOAT32) if like is None else (array.shape(like), like.dtype)
-    return random.uniform(sizes, low, high, dtype_of(dtype) if dtype else default)
+    return random.uniform(low, high, sizes, dtype_of(dtype) if dtype else default)
 
 
 @converter("Bernoulli")
 def bernoulli(node: Node, p: V, *, dtype: int = 0, seed: float = 0.0) -> V:
-    return random.bernoulli(array.shape(p), p, dtype_of(dtype) if dtype else p.dtype)
+    return random.bernoulli(p, None, dtype_of(dtype) if dtype else p.dtype)
 
 
 @converter("Multinomial")
@@ -99,5 +99,5 @@ def multinomial(
     node: Node, logits: V, *, dtype: int = 6, sample_size: int = 1, seed: float = 0.0
 ) -> V:
     shape = [array.size(logits, 0), literal(sample_size), array.size(logits, 1)]
-    gumbel = -math.log(-math.log(random.uniform(shape, dtype=FLOAT32)))
+    gumbel = -math.log(-math.log(random.uniform(size=shape, dtype=FLOAT32)))
     return cast(math.argmax(logits[:, None] + gumbel, -1), dtype_of(dtype))

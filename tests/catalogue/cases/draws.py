@@ -20,7 +20,7 @@ mean, spread, chance = RandomArray((), -1, 1), RandomArray((), 0.5, 1.5), Random
 
 def distribution(name, frozen, *parameters):
     def below_levels(sd, *parameters):
-        return (public(f"random.{name}")(sd, [COUNT], *parameters)[:, None] <= LEVELS).mean(0)
+        return (public(f"random.{name}")(sd, *parameters, [COUNT])[:, None] <= LEVELS).mean(0)
 
     def reference(*parameters):
         return frozen(*parameters).cdf(LEVELS)
@@ -33,8 +33,8 @@ distribution(
 )
 distribution("normal", scipy.stats.norm, mean, spread)
 distribution("truncated_normal", lambda *args: scipy.stats.truncnorm(-2, 2, *args), mean, spread)
-distribution("log_normal", lambda m, s: scipy.stats.lognorm(s, scale=np.exp(m)), mean, spread)
-distribution("exponential", lambda rate: scipy.stats.expon(0, 1 / rate), spread)
+distribution("lognormal", lambda m, s: scipy.stats.lognorm(s, scale=np.exp(m)), mean, spread)
+distribution("exponential", lambda scale: scipy.stats.expon(0, scale), spread)
 distribution("bernoulli", scipy.stats.bernoulli, chance)
 distribution("binomial", scipy.stats.binom, integers((), 0, 8), chance)
 distribution("integers", scipy.stats.randint, integers((), -3, 0), integers((), 1, 5))
@@ -61,8 +61,8 @@ case(
 
 
 def differentiable_draws(sd, a, b):
-    draws = (sd.random.uniform, sd.random.normal, sd.random.truncated_normal, sd.random.log_normal)
-    return [draw([3], a, b) for draw in draws], sd.random.exponential([3], b)
+    draws = (sd.random.uniform, sd.random.normal, sd.random.truncated_normal, sd.random.lognormal)
+    return [draw(a, b, 3) for draw in draws], sd.random.exponential(b, 3)
 
 
 case("random-gradients", None, st.just((mean, spread)), differentiable_draws, False, dtypes=[])
