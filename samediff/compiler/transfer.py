@@ -5,7 +5,7 @@ request. So on an NVIDIA GPU the caller's own thread asks the driver.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -46,11 +46,22 @@ def to_host(results: Sequence[jax.Array]) -> list[HostArray]:
     return arrays
 
 
+class _Slot(NamedTuple):
+    array: jax.Array
+    device: Any
+    address: int
+
+    @classmethod
+    def like(cls, x: HostArray) -> Self:
+        array = to_device(np.zeros(x.shape, x.dtype)).block_until_ready()
+        return cls(array, array.device, array.unsafe_buffer_pointer())
+
+
 class Stage:
     """Device memory that one program's NumPy arguments are copied into, run after run."""
 
     def __init__(self) -> None:
-        self._slots: dict[int, jax.Array] = {}
+        self._slots: dict[int, _Slot] = {}
 
     def load(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """The arguments with small host arrays on the device. The last run must have ended."""
@@ -59,12 +70,11 @@ class Stage:
         staged, sources = list(arguments), []
         for i, x in enumerate(arguments):
             if type(x) is np.ndarray and x.nbytes <= _LARGEST_STAGED_BYTES:
-                if i not in self._slots:
-                    self._slots[i] = to_device(np.zeros(x.shape, x.dtype)).block_until_ready()
-                staged[i] = slot = self._slots[i]
+                slot = self._slots.get(i) or self._slots.setdefault(i, _Slot.like(x))
+                staged[i] = slot.array
                 sources.append(np.ascontiguousarray(x))
                 cuda.select(slot.device)
-                cuda.copy(slot.unsafe_buffer_pointer(), sources[-1].ctypes.data, x.nbytes)
+                cuda.copy(slot.address, sources[-1].ctypes.data, x.nbytes)
         if sources:
             cuda.wait()
         return staged

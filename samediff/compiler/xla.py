@@ -31,7 +31,7 @@ _CUDA_OPTIONS_WITHOUT_LOOPS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": Fal
 
 # Kernels that do not depend on each other may overlap, which hides the small ones. With no limit
 # that doubled the memory and the time of a large training step, so there only neighbours do. With
-# loops it took half as much memory again, for no gain.
+# a model's loops it took half as much memory again, for no gain.
 _SCHEDULING = "xla_gpu_command_buffer_scheduling_mode"
 _CUDA_OPTIONS_WHEN_SMALL: dict[str, Any] = {_SCHEDULING: "CONCURRENT"}
 _CUDA_OPTIONS_WHEN_LARGE: dict[str, Any] = {_SCHEDULING: "CONCURRENT_REGIONS"}
@@ -85,18 +85,20 @@ def _primitives(jaxpr: Jaxpr) -> Counter[str]:
     return sum(map(_primitives, subjaxprs(jaxpr)), own)
 
 
-def _wanted_options(jaxpr: Jaxpr, tune: bool) -> dict[str, Any]:
+def _wanted_options(jaxpr: Jaxpr, tune: bool, repeats_a_step: bool) -> dict[str, Any]:
     counts, wanted = _primitives(jaxpr), dict(_CUDA_OPTIONS)
     products = counts["dot_general"] + counts["conv_general_dilated"]
     if not on_gpu():
         return _CPU_WORKAROUND if products and jax.__version_info__ < (0, 12) else {}
     if not tune:
         return {}
-    if not counts["scan"] + counts["while"]:
-        overlap = (
+    has_loops = counts["scan"] + counts["while"]
+    if not has_loops:
+        wanted |= _CUDA_OPTIONS_WITHOUT_LOOPS
+    if not has_loops or repeats_a_step:
+        wanted |= (
             _CUDA_OPTIONS_WHEN_SMALL if products <= _FEW_PRODUCTS else _CUDA_OPTIONS_WHEN_LARGE
         )
-        wanted |= _CUDA_OPTIONS_WITHOUT_LOOPS | overlap
     if counts["conv_general_dilated"]:
         start_cudnn().result()
     return wanted
@@ -116,14 +118,15 @@ def lower_function(
     function: Callable[..., Any],
     arguments: Sequence[Any],
     options: CompilerOptions,
+    repeats_a_step: bool = False,
     **jit_options: Any,
 ) -> Lowered:
-    """The program for arguments like these."""
+    """The program for arguments like these. With `repeats_a_step`, its loop is not the model's."""
     with tracing(options):
         traced = jax.jit(function, **jit_options).trace(*arguments)
         program = traced.lower()
     warn_of_an_idle_gpu()
-    wanted = _wanted_options(traced.jaxpr.jaxpr, options.tune_xla)
+    wanted = _wanted_options(traced.jaxpr.jaxpr, options.tune_xla, repeats_a_step)
     return Lowered(program, {k: v for k, v in wanted.items() if _is_accepted(k, v)})
 
 
@@ -131,10 +134,10 @@ def compile_function(
     function: Callable[..., Any],
     arguments: Sequence[Any],
     options: CompilerOptions,
-    **jit_options: Any,
+    **keywords: Any,
 ) -> Compiled:
     """Lowers and compiles."""
-    return lower_function(function, arguments, options, **jit_options).compile()
+    return lower_function(function, arguments, options, **keywords).compile()
 
 
 def device_error(action: str, error: Exception) -> SameDiffError:

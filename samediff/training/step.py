@@ -63,6 +63,7 @@ class Step:
             self._run,
             example,
             options,
+            repeats_a_step=chunking.length > 1,
             donate_argnums=(0, 1),
             out_shardings=(*layouts, whole, whole),
         )
