@@ -11,7 +11,7 @@ from samediff.display.dot import write_dot
 from samediff.display.folding import Box, fold
 from samediff.display.gradient_path import mark_gradient
 from samediff.display.labels import arrows_between, caption
-from samediff.display.outline import Outline
+from samediff.display.outline import Outline, is_named
 from samediff.errors import SameDiffError, choice
 from samediff.graph import SDVariable
 from samediff.graph.body import BodyOp, merge_siblings
@@ -129,7 +129,10 @@ def draw(
 def _ends(sd: Graph) -> list[SDVariable]:
     """What nothing reads, and the leaves, which may be read by nothing."""
     variables = sd.variables()
-    return [*unread(variables), *(v for v in variables if v.op is None and not v._static)]
+    read = {arg for v in variables if v.op for arg in v.op.args}
+    # A node that is read may still have another output that was given a name.
+    spare = (v for v in variables if v.op and v.op.outputs[1:] and v not in read and is_named(v))
+    return [*unread(variables), *spare, *(v for v in variables if v.op is None and not v._static)]
 
 
 def _with_loops_joined(variables: Variables) -> Variables:

@@ -231,7 +231,7 @@ class Engine:
 
         rows = [row(binding) for binding in self.bindings]
         header = ("Index", "Binding", "Role", "Type", "Shape", "Profiles (min..opt..max)")
-        return Table(header, rows, f"{self.precision}, {len(self._executables())} executables")
+        return Table(header, rows, f"{self.precision}; executables: {len(self._executables())}")
 
     def __str__(self) -> str:
         return str(self._table())

@@ -217,3 +217,10 @@ def test_random_keys_in_a_loop_are_left_out(sd):
     sd.scan(lambda c, _: (sd.nn.dropout(c), None), sd.var("w", 1.0), length=2)[0].rename("y")
     titles = [title.removeprefix("loop × 2 / ") for title in rows(sd.draw())]
     assert titles == ["w", "carry", "dropout", "last", "y"]
+
+
+def test_a_named_output_shows_though_its_sibling_is_read(sd):
+    last, steps = sd.scan(lambda c, x: (c + x, c * x), 0.0, sd.placeholder("xs", (3,)))
+    steps.rename("steps")
+    (last * 2).rename("twice")
+    assert all(name in str(sd.draw()) for name in ("stack", "steps", "twice"))
