@@ -223,7 +223,7 @@ class SameDiff(OpGraph):
         return dict(zip((v.name for v in variables), values, strict=True))
 
     def freeze(self, *names: Named | Sequence[Named], before: Named | None = None) -> None:
-        """Keeps training from changing these variables, or all variables in these scopes.
+        """Keeps training from changing these variables, scopes or patterns, such as "*/bias".
 
         `before` adds every variable that the given value is computed from.
         """
@@ -345,7 +345,7 @@ class SameDiff(OpGraph):
         arguments = data, epochs, batch_size, shuffle, validation, metrics, listeners
         return Fit(self._trainer, *arguments).run()
 
-    def train_step(self, feeds: Feeds | None = None) -> Any:
+    def train_step(self, feeds: Feeds | Sequence[Any] | None = None) -> Any:
         """Makes one update, and gives the loss before it.
 
         If every feed is on the device, it gives a JAX array without waiting for the step, and a

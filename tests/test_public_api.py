@@ -10,6 +10,7 @@ from samediff.cli import _parser
 from samediff.compiler.passes import PASSES
 from samediff.graph.registry import is_built_in, registered_ops
 from samediff.inference.plan import Settings
+from samediff.layers.recurrent import RecurrentOptions
 from samediff.ops.namespaces import NAMESPACES
 from tools.write_api_reference import PAGE, arguments_of, page, sections
 
@@ -35,6 +36,7 @@ def names_in_files():
 
 def public_api():
     sd, lines = SameDiff(), [*commands(), *names_in_files()]
+    lines += (f"sd.layers.lstm, gru and rnn: {name}" for name in RecurrentOptions.__annotations__)
     for section, entries in sections().items():
         prefix = f"{section}."
         for entry in entries:

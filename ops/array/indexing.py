@@ -152,8 +152,8 @@ def index(x: Operand, key: Any) -> SDVariable:
     inputs: list[SDVariable] = []
 
     def bound(value: Any) -> Any:
-        if isinstance(value, SDVariable):
-            inputs.append(as_size(value))
+        if isinstance(value, SDVariable | str):
+            inputs.append(as_size(value, x))
             return INPUT
         return None if value is None else as_int(value, "A slice's bound")
 

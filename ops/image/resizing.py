@@ -61,6 +61,8 @@ class Resize(Linear):
 
 
 def _last_sizes(x: V, size: Sizes) -> V:
+    if isinstance(size, int):
+        raise SameDiffError(f"size has one entry per axis: ({size}, {size}), or ({size},).")
     sizes = as_sizes(size, x)
     if not 1 <= len(declared_shape(sizes)) <= x.ndim:
         raise SameDiffError(
@@ -78,9 +80,9 @@ def resize(
 ) -> V:
     """[..., H, W] resampled to [..., *size]; `size` may cover any number of last axes.
 
-    `method` is "nearest" (which keeps the dtype), "linear", "cubic" (Keys, a = -0.5), "lanczos3"
-    or "lanczos5". `antialias` widens the filter when shrinking. The image's edges stay in place,
-    or with `align_corners` the centres of its corner pixels.
+    `method` is "nearest" (torch's "nearest-exact"; it keeps the dtype), "linear", "cubic" (Keys,
+    a = -0.5), "lanczos3" or "lanczos5". `antialias` widens the filter when shrinking. The image's
+    edges stay in place, or with `align_corners` the centres of its corner pixels.
     """
     image, method = as_variable(image), choice("method", method, METHODS)
     sizes = _last_sizes(image, size)

@@ -2,7 +2,7 @@
 
 from samediff.errors import SameDiffError
 from samediff.graph import Operand, SDVariable, as_float, as_variable
-from samediff.graph.types import FLOATS, as_axis, may_equal
+from samediff.graph.types import FLOATS, as_axis, is_misaligned, may_equal
 from samediff.ops.array import moveaxis, one_hot, size, where
 from samediff.ops.loss.weighting import Weighting, paired
 from samediff.ops.math import isinf, log
@@ -40,7 +40,9 @@ def softmax_cross_entropy(
     axis = as_axis(axis, logits.ndim)
     log_p = log_softmax(moveaxis(weighting.prediction, axis, -1))
     given = as_variable(labels)
-    if given.dtype not in FLOATS and may_equal(given.shape, log_p.shape[:-1]):
+    examples = log_p.shape[:-1]
+    fits = may_equal(given.shape, examples) and not is_misaligned(given.shape, examples)
+    if given.dtype not in FLOATS and fits:
         if weighting.weights is not None:
             given = where(weighting.weights == 0, 0, given)
         terms = -where(one_hot(given, size(logits, axis), bool), log_p, 0).sum(-1)
@@ -49,8 +51,9 @@ def softmax_cross_entropy(
         terms = -_times(p, log_p).sum(-1)
     else:
         raise SameDiffError(
-            f"For logits {logits}, the labels must be integers of shape {log_p.shape[:-1]} or "
-            f"probabilities of shape {logits.shape}, but are {given}."
+            f"For logits {logits}, the labels must be integers of shape {examples} or "
+            f"probabilities of shape {logits.shape}, but are {given}. The classes are on "
+            f"axis {axis}; pass axis= for another."
         )
     if _smooths(label_smoothing):
         terms = (1 - label_smoothing) * terms - label_smoothing * log_p.mean(-1)

@@ -95,6 +95,8 @@ def save_outputs(path: Path, outputs: Mapping[str, HostArray]) -> None:
     """Writes one output to a .npy file, or all of them to a .npz file."""
     # NumPy's files have no bfloat16.
     arrays = {k: v.astype("float32") if v.dtype == BFLOAT16 else v for k, v in outputs.items()}
+    if path.suffix not in (".npy", ".npz"):
+        raise SameDiffError(f"Outputs are saved to a .npy or .npz file, not to {path.name}.")
     if path.suffix == ".npy" and len(arrays) > 1:
         raise SameDiffError(f"A .npy file holds one array, not {len(arrays)}. Save to a .npz file.")
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 
 from samediff.errors import SameDiffError, suggest
 from samediff.graph.variable import SDVariable
@@ -109,6 +110,13 @@ class NameTable:
 
     def _remove(self, name: str) -> None:
         self._scopes.subtract(_enclosing_scopes(self.by_name.pop(name), name))
+
+
+def selects(key: str, name: str) -> bool:
+    """Whether `key` is the name, a pattern for it, or its scope or torch module."""
+    key = key.rstrip("/")
+    is_literal = name == key or name.startswith((f"{key}/", f"{key}."))
+    return is_literal or fnmatchcase(name, key) or fnmatchcase(name, f"{key}/*")
 
 
 def _enclosing_scopes(variable: SDVariable, name: str) -> list[str]:

@@ -26,6 +26,7 @@ INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 
 DTYPES = frozenset({BOOL, *INTEGERS, *FLOATS})
 
 
+BATCH = "batch"  # a dim of this name runs over the examples, wherever it stands
 SIZE_ADVICE = "For a dim's size as a variable, use sd.array.size(x, axis)."
 
 

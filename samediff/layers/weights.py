@@ -12,6 +12,7 @@ from samediff.errors import SameDiffError, suggest
 from samediff.graph import Dim, DType, DTypeLike, SDVariable, VariableType
 from samediff.graph.data import host_copy
 from samediff.graph.graph import Graph
+from samediff.graph.names import selects
 from samediff.graph.operands import graph_of
 from samediff.graph.types import as_dtype, as_shape, concrete
 from samediff.layers.initializers import Initializer, initial_value
@@ -96,12 +97,14 @@ def feature_count(x: SDVariable, axis: int) -> int:
 
 
 def set_frozen(sd: Graph, names: Iterable[str | SDVariable], frozen: bool) -> None:
-    """Freezes or unfreezes variables, each given as itself, by name or by scope."""
+    """Freezes or unfreezes variables, each given as itself, by name, by scope or by pattern."""
     variables = sd.variables(VariableType.VARIABLE)
     chosen: list[SDVariable] = []
     for name in names:
-        text = name.rstrip("/") if isinstance(name, str) else sd[name].name
-        matches = [v for v in variables if v.name == text or v.name.startswith(text + "/")]
+        text = name if isinstance(name, str) else sd[name].name
+        matches = [
+            v for v in variables if (selects(name, v.name) if isinstance(name, str) else v is name)
+        ]
         if not matches:
             hint = suggest(text, (v.name for v in variables))
             raise SameDiffError(

@@ -44,7 +44,8 @@ class Roles:
         graph, self._is_from_torch = model.graph, model.producer_name == "pytorch"
         nodes = list(nested_nodes(graph.node))
         self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        from_data = {value.name for value in graph.input} - {t.name for t in graph.initializer}
+        stored = {tensor.name for tensor in graph.initializer}
+        from_data = {value.name for value in graph.input} - stored
         for node in nodes:
             for name in node.input:
                 self._readers[name].append(node)
@@ -54,7 +55,8 @@ class Roles:
         for node in reversed(nodes):
             self._settings.update(filter(None, node.input[_SETTINGS.get(node.op_type, slice(0))]))
             makes_setting = any(y in self._settings and y not in from_data for y in node.output)
-            if makes_setting and node.op_type not in _READS_NO_VALUES:
+            is_own_value = self.is_parted(node) and node.input[0] in stored
+            if makes_setting and node.op_type not in _READS_NO_VALUES and not is_own_value:
                 self._settings.update(filter(None, node.input))
 
     def of(self, name: str, array: HostArray) -> Role:

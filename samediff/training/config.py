@@ -4,12 +4,12 @@ import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from fnmatch import fnmatchcase
 from types import MappingProxyType
 from typing import Any
 
 from samediff.errors import SameDiffError, suggest
 from samediff.graph import DTypeLike, SDVariable
+from samediff.graph.names import selects
 from samediff.graph.types import BFLOAT16, FLOAT16, FLOAT32, as_dtype, as_int
 
 EVERYTHING = "*"
@@ -88,7 +88,7 @@ def by_scope(setting: Any) -> Mapping[str, Any]:
 
 def best_key(setting: Any, name: str) -> str | None:
     """The key of `by_scope(setting)` that applies to the variable `name`."""
-    return max((key for key in by_scope(setting) if _matches(key, name)), key=len, default=None)
+    return max((key for key in by_scope(setting) if selects(key, name)), key=len, default=None)
 
 
 def rate_for(setting: float | Mapping[str, float], name: str) -> float:
@@ -101,18 +101,12 @@ def check_keys(config: TrainingConfig, names: Collection[str]) -> None:
     """Raises if a key matches none of the variables' names, as a mistyped one would."""
     for field in _SCOPED:
         for key in by_scope(getattr(config, field)):
-            if not any(_matches(key, name) for name in names):
+            if not any(selects(key, name) for name in names):
                 scopes = {name.rpartition("/")[0] for name in names} - {""}
                 raise SameDiffError(
                     f"The key {key!r} of {field} matches no variable. "
                     + suggest(key, [*sorted(scopes), *names])
                 )
-
-
-def _matches(key: str, name: str) -> bool:
-    key = key.rstrip("/")
-    is_literal = name == key or name.startswith(f"{key}/")
-    return is_literal or fnmatchcase(name, key) or fnmatchcase(name, f"{key}/*")
 
 
 def _check_number(name: str, value: Any, allow_zero: bool) -> None:

@@ -15,7 +15,7 @@ from samediff.graph import SDVariable
 from samediff.graph.data import AnyArray, as_array, read_array
 from samediff.graph.feeds import by_placeholder, columns_of, read_feeds
 from samediff.graph.graph import Graph
-from samediff.graph.types import HostArray, as_int
+from samediff.graph.types import BATCH, HostArray, as_int
 
 SHUFFLE_STREAM = 2
 
@@ -29,6 +29,13 @@ class ArrayTable:
             x: read_array(column, f"The data for {x.name!r}")
             for x, column in by_placeholder(sd, data).items()
         }
+        for x in self.columns:
+            if BATCH in x.shape[1:] and x.shape[0] != BATCH:
+                raise SameDiffError(
+                    f"Arrays are cut along their first axis, but the examples of {x} are on "
+                    "another. Declare it batch first (recurrent layers take batch_first=True), or "
+                    "pass a list of batches."
+                )
         lengths = {x.name: len(column) for x, column in self.columns.items() if column.ndim}
         if len(set(lengths.values())) > 1:
             found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
@@ -94,7 +101,7 @@ class Stream:
         if sum(1 for _ in itertools.islice(remaining, skip)) < skip:
             raise TooShort
         for batch in remaining:
-            yield dict(_named(columns_of(batch), self.names))
+            yield dict(as_feeds(batch, self.names))
 
 
 class TooShort(Exception):
@@ -108,7 +115,7 @@ def open_data(
     data = columns_of(data)
     is_arrays = isinstance(data, tuple) and data and all(hasattr(x, "shape") for x in data)
     if isinstance(data, Mapping) or is_arrays:
-        return ArrayTable(sd, _named(data, names), size, shuffle)
+        return ArrayTable(sd, as_feeds(data, names), size, shuffle)
     is_stream = callable(data) or isinstance(data, Iterable)
     if not is_stream or isinstance(data, str) or hasattr(data, "shape"):
         raise SameDiffError(
@@ -121,14 +128,20 @@ def open_data(
 def read_batch(sd: Graph, placeholders: Sequence[SDVariable], batch: dict[Any, Any]) -> list[Any]:
     """One array per placeholder, from a batch that must not be empty."""
     arrays = read_feeds(sd, placeholders, batch)
-    if not examples_in(arrays):
+    if not examples_in(placeholders, arrays):
         raise SameDiffError("A batch is empty. Leave out the batches that have no rows.")
     return arrays
 
 
-def examples_in(arrays: Iterable[Any]) -> int:
-    """How much a batch counts for in a mean: the rows of its first array that has any axis."""
-    return next((x.shape[0] for x in arrays if x.shape), 1)
+def examples_in(placeholders: Sequence[SDVariable], arrays: Sequence[Any]) -> int:
+    """How much a batch counts for in a mean: its dim "batch", or else its first array's rows."""
+    pairs = zip(placeholders, arrays, strict=True)
+    named = [
+        array.shape[x.shape.index(BATCH)]
+        for x, array in pairs
+        if BATCH in x.shape[: len(array.shape)]
+    ]
+    return next(iter([*named, *(array.shape[0] for array in arrays if array.shape)]), 1)
 
 
 def no_batches(what: str) -> SameDiffError:
@@ -139,8 +152,9 @@ def no_batches(what: str) -> SameDiffError:
     )
 
 
-def _named(batch: Any, names: Sequence[str | SDVariable]) -> Mapping[Any, Any]:
-    if isinstance(batch, Mapping):
+def as_feeds(batch: Any, names: Sequence[str | SDVariable]) -> Mapping[Any, Any]:
+    """A batch as a dict. `names` say where the items of a tuple go."""
+    if isinstance(batch := columns_of(batch), Mapping):
         return batch
     items = batch if isinstance(batch, tuple | list) else (batch,)
     if len(items) != len(names):

@@ -50,7 +50,7 @@ class Evaluator:
                 values |= zip(
                     self.computed, self.sd._run(values, self.computed, False), strict=True
                 )
-            rows = examples_in(arrays)
+            rows = examples_in(self.placeholders, arrays)
             loss_sum += rows * sum(float(np.sum(values[x], dtype=float)) for x in self.losses)
             examples += rows
             for name, metric in self.metrics.items():

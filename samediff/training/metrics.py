@@ -40,13 +40,21 @@ class _Classification(Metric):
     higher_is_better = True
 
     def __init__(
-        self, prediction: Named, labels: Named, *, threshold: float | None = None, axis: int = -1
+        self,
+        prediction: Named,
+        labels: Named,
+        *,
+        threshold: float | None = None,
+        axis: int = -1,
+        ignore: int | None = None,
     ) -> None:
         super().__init__(prediction, labels)
-        self.threshold, self.axis = threshold, axis
+        self.threshold, self.axis, self.ignore = threshold, axis, ignore
 
     def add(self, total: Any, prediction: HostArray, labels: HostArray) -> Any:
         classes, counts = total or (0, Counter())
+        counted = True if self.ignore is None else (labels != self.ignore).ravel()
+        labels = labels if self.ignore is None else np.where(labels == self.ignore, 0, labels)
         if prediction.dtype in FLOATS:
             scores, true = _scores(self, prediction, labels, self.axis, self.threshold is not None)
             classes = max(2, scores.shape[1])
@@ -54,7 +62,10 @@ class _Classification(Metric):
         else:
             predicted, true = (_class_numbers(self, x) for x in _paired(self, prediction, labels))
             classes = int(max(classes, predicted.max(initial=0) + 1, true.max(initial=0) + 1))
-        codes, sizes = np.unique(true * classes + predicted, return_counts=True)
+        if np.size(counted) not in (1, true.size):
+            raise SameDiffError(f"With ignore=, {self.name} needs class numbers as labels.")
+        pairs = (true * classes + predicted)[np.broadcast_to(counted, true.shape)]
+        codes, sizes = np.unique(pairs, return_counts=True)
         counts.update(
             {divmod(c, classes): n for c, n in zip(codes.tolist(), sizes.tolist(), strict=True)}
         )
@@ -74,7 +85,8 @@ class Accuracy(_Classification):
 
     `prediction` holds a score per class along `axis`, or class numbers, or one score that means
     class 1 above `threshold` (0.5). `labels` are class numbers or one-hot. With a `threshold`,
-    every score is its own yes-or-no question, as in multi-label tasks.
+    every score is its own yes-or-no question, as in multi-label tasks. Labels equal to `ignore`,
+    such as padding, are left out.
     """
 
     name = "accuracy"
@@ -111,8 +123,9 @@ class _PerClass(_Classification):
         average: str | None = "macro",
         threshold: float | None = None,
         axis: int = -1,
+        ignore: int | None = None,
     ) -> None:
-        super().__init__(prediction, labels, threshold=threshold, axis=axis)
+        super().__init__(prediction, labels, threshold=threshold, axis=axis, ignore=ignore)
         options = ("macro", "micro", "weighted", "binary")
         self.average = None if average is None else choice("average", average, options)
 

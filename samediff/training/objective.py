@@ -104,7 +104,7 @@ class Differentiated:
             for x in dict.fromkeys(self.sources.values())
             if x.kind is not VariableType.PLACEHOLDER and x not in changed
         ]
-        self.examples = examples_in(feeds)
+        self.examples = examples_in(objective.signature.placeholders, feeds)
 
     def __call__(self, values: Mapping[SDVariable, Any]) -> Evaluation:
         """Traces it, from a value for each of the graph's leaves and for `scale`."""

@@ -24,6 +24,7 @@ from samediff.storage.container import Tensors
 from samediff.storage.documents import natural, typed
 from samediff.training.chunking import ONE_STEP, Chunking
 from samediff.training.config import TrainingConfig, check_keys
+from samediff.training.data import as_feeds
 from samediff.training.history import History
 from samediff.training.interrupts import uninterrupted
 from samediff.training.ledger import GRADIENT_NOT_FINITE, LOSS_NOT_FINITE, Ledger
@@ -134,10 +135,11 @@ class Trainer:
 
     # Stepping
 
-    def train_step(self, feeds: Feeds | None) -> Any:
+    def train_step(self, feeds: Feeds | Sequence[Any] | None) -> Any:
         """See `SameDiff.train_step`."""
         self.require_idle()
-        arrays = read_feeds(self.sd, self.objective.signature.placeholders, feeds)
+        named = None if feeds is None else as_feeds(feeds, self.settings.feeds)
+        arrays = read_feeds(self.sd, self.objective.signature.placeholders, named)
         runs_ahead = bool(arrays) and not any(isinstance(x, np.ndarray) for x in arrays)
         self.batching = None
         self.raise_failure()

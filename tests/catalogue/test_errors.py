@@ -55,6 +55,7 @@ AT_BUILD = {
     "sd.loss.ctc_loss(image[0], [[1], [0], [1]])": "label 0 is the blank",
     "sd.loss.softmax_cross_entropy(m, ids, label_smoothing=2)": "from 0 to 1",
     "sd.loss.mean_squared_error(m[:, :1], ids)": "does not match",
+    "sd.image.resize([[1.0]], 2)": "one entry per axis",
     "sd.random.integers(2, 2)": "not above",
     "sd.random.bernoulli(1.5)": "from 0 to 1",
     "sd.random.normal(3, scale=-1)": "scale must",

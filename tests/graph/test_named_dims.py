@@ -35,3 +35,15 @@ def test_masks_and_weights_on_the_wrong_axes_are_refused(sd, time):
         sd.loss.l2_loss(x[..., 0], weights=mask[:, 0])
     assert sd.layers.multi_head_attention(x, 2, mask=mask[:, None, None, :]).shape == x.shape
     assert sd.loss.l2_loss(x[..., 0], weights=mask[:, :1]).shape == ()
+
+
+def test_a_name_bounds_a_slice(sd):
+    short, long = sd.placeholder("short", ("few",)), sd.placeholder("long", (None,))
+    assert long[: short.shape[0]].eval({short: [0, 0], long: [1, 2, 3]}).tolist() == [1, 2]
+
+
+def test_classes_on_another_axis_are_noticed(sd):
+    logits = sd.placeholder("logits", ("batch", 3, "height", "width"))
+    labels = sd.placeholder("labels", ("batch", "height", "width"), "int32")
+    with pytest.raises(SameDiffError, match="pass axis="):
+        sd.loss.softmax_cross_entropy(logits, labels)

@@ -31,7 +31,7 @@ def test_all_64_sizes_run_with_no_compile(sd):
     y = sd.layers.dense(x, 3, activation="relu", name="dense").rename("y")
     with xla_compiles() as compiles:
         engine = sd.build_engine(y, [{x: batches(1, 8, 64, 5)}], batch_dim="batch")
-    assert len(compiles) >= 7 and "7 executables" in str(engine)
+    assert len(compiles) >= 7 and "executables: 7" in str(engine)
     context, kernel = engine.create_execution_context(strict=True), sd["dense/kernel"].value
     with xla_compiles() as compiles:
         for size in range(1, 65):
@@ -149,7 +149,10 @@ ACROSS_ROWS = {
         lambda sd, x: sd.layers.multi_head_attention(x.transpose(1, 0, 2), 2),
         "depends on the rest",
     ),
-    "lstm": (lambda sd, x: sd.layers.lstm(x, 2)[0], "carries values from one row"),
+    "lstm": (
+        lambda sd, x: sd.layers.lstm(x.transpose(1, 0, 2), 2, batch_first=True)[0],
+        "carries values from one row",
+    ),
     "a trip for each row": (
         lambda sd, x: sd.scan(lambda c, _: (2 * c, None), x, None, count(x))[0],
         "carries values from one row",

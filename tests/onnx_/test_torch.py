@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from samediff import SameDiff
-from tests.onnx_.kit import normal, trained
+from tests.onnx_.kit import load, normal, trained
 
 EXPORTERS = ["torchscript", pytest.param("dynamo", marks=pytest.mark.slow)]
 FOLDS = [False, pytest.param(True, marks=pytest.mark.slow)]
@@ -132,6 +132,19 @@ def test_lstm(exporter, fold, tmp_path):
     module = Tagger()
     sd = imported(module, normal(2, 4, 3), exporter, tmp_path / "m.onnx", [0], fold)
     assert_matches(sd, module, normal(3, 4, 3), ["x"] if fold else ["x", *all_weights(sd, module)])
+
+
+def test_new_batch_norm_trains_though_its_weights_equal_its_statistics(tmp_path):
+    module, images = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)), normal(2, 3, 4, 4)
+    sd = imported(module, images, "torchscript", tmp_path / "m.onnx", [0])
+    assert_matches(sd, module, images, all_weights(sd, module))
+
+
+def test_model_fixed_in_training_mode_warns_and_stays_so():
+    text = "(float[1000] x) => (float[1000] y) {y = Dropout(x, rate, on)}"
+    with pytest.warns(UserWarning, match="Export it in eval mode"):
+        sd = load(text, rate=0.5, on=True)
+    assert 0.4 < (sd["y"].eval({"x": np.ones(1000)}) == 0).mean() < 0.6
 
 
 @pytest.mark.slow

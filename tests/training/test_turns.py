@@ -49,3 +49,9 @@ def test_evaluation_follows_the_present_loss_and_freezing(sd):
     for change, expected in ((sd.unfreeze, [-1, 1]), (sd.freeze, [1, 3])) * 2:
         change("norm")
         np.testing.assert_allclose(y.eval(training=True).ravel(), expected, rtol=1e-6)
+
+
+def test_freezing_by_module_and_by_pattern(sd):
+    weights = [sd.var(name, 0.0) for name in ("head.weight", "header.weight", "body/bias")]
+    sd.freeze("head", "*/bias")
+    assert [w.trainable for w in weights] == [False, True, False]

@@ -1,5 +1,6 @@
 """Softmax, normalisation and dropout."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 from samediff.errors import SameDiffError
@@ -37,6 +38,14 @@ def softmax(node: Node, x: V, *, axis: int | None = None) -> V:
     return _OVER_AXIS[node.op_type](x, axis)
 
 
+def _warn_of_training_mode(node: Node) -> None:
+    warnings.warn(
+        f"The model fixes its {node.op_type} nodes in training mode, so they train in engines too. "
+        "Export it in eval mode; sd.replace can add dropout that follows the graph's mode.",
+        stacklevel=1,
+    )
+
+
 @converter("BatchNormalization")
 def batch_norm(
     node: Node, x: V, scale: V, offset: V, mean: V, variance: V,
@@ -55,6 +64,8 @@ def batch_norm(
             updated.append(cast(momentum * old + (1 - momentum) * new, old.dtype))
     if mean._is_state and variance._is_state:
         mode = is_training or None
+        if is_training:
+            _warn_of_training_mode(node)
         return [
             tracked_batch_norm(x, mean, variance, scale, offset, 1, momentum, epsilon, mode),
             *updated,
@@ -143,6 +154,8 @@ def dropout(
         if training_mode is None:
             return nn.dropout(values, rate)
         if (known := known_value(training_mode)) is not None:
+            if known.item() and rate:
+                _warn_of_training_mode(node)
             return nn.dropout(values, rate, True if known.item() else None)
         return array.where(scalar(training_mode), nn.dropout(values, rate, True), values)
 

@@ -11,6 +11,7 @@ from samediff.onnx.writer import Value, Writer, exporter
 from samediff.ops import array, math, nn
 from samediff.ops.array.sizes import dims_of
 from samediff.ops.nn.dense import per_channel
+from samediff.ops.nn.normalization import Normalize
 
 V = SDVariable
 
@@ -34,6 +35,12 @@ def normalize(w: Writer, op: Any, x: V) -> Sequence[Value]:
     variance = (centered**2).mean(op.axes, keepdims=True)
     y = cast(centered / math.sqrt(variance + op.epsilon), x.dtype)
     return y, mean if op.center else array.zeros_like(variance), variance
+
+
+@exporter("normalize_channels")
+def normalize_channels(w: Writer, op: Any, x: V, scale: V, offset: V) -> Sequence[Value]:
+    y, *statistics = Normalize.node(cast(x, scale.dtype), axes=op.axes, epsilon=op.epsilon).outputs
+    return cast(y * scale + offset, x.dtype), *statistics
 
 
 @exporter("batch_norm")
