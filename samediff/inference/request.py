@@ -19,7 +19,7 @@ class Request:
         error_recorder: Where those errors go instead of being raised; at first, the context's.
     """
 
-    __slots__ = ("_buffers", "_cut", "_messages", "_names", "_results", "error_recorder")
+    __slots__ = ("_buffers", "_cut", "_ended", "_messages", "_names", "_results", "error_recorder")
 
     def __init__(
         self,
@@ -32,10 +32,11 @@ class Request:
         self._names, self._results, self._messages = names, results, messages
         self._cut, self.error_recorder = cut, error_recorder
         self._buffers: Sequence[Any] = ()
+        self._ended = False
 
     def done(self) -> bool:
         """Whether the device has finished, so that `result` will not wait for it."""
-        return all(array.is_ready() for array in self._results)
+        return self._ended or all(array.is_ready() for array in self._results)
 
     @recorded()
     def result(self, *, on_device: bool = False) -> dict[str, Any]:
@@ -53,6 +54,7 @@ class Request:
             wait_for(results)
         elif not isinstance(results[0], np.ndarray):
             results = to_host(results)
+        self._ended = True  # JAX may hear of it a little later
         try:
             outputs = checked_outputs(results, self._messages)
         except SameDiffError as error:

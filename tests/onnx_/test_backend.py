@@ -30,6 +30,8 @@ OTHER_ANSWERS = {
         "it counts the overhang as padding, which onnxruntime and torch do not"
     ),
 }
+if onnx.__version__ < "1.24":
+    OTHER_ANSWERS["maxunpool_export_with_output_shape"] = "onnx 1.24 corrects its indices"
 LIGHT_MODELS = [
     "bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50", "shufflenet",
     "squeezenet", "vgg19", "zfnet512",
