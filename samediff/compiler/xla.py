@@ -38,11 +38,9 @@ _CUDA_OPTIONS_WHEN_LARGE: dict[str, Any] = {_SCHEDULING: "CONCURRENT_REGIONS"}
 _FEW_PRODUCTS = 100
 
 # Before jax 0.12, XLA's CPU fusion of a product with a reduction gives garbage if an operand is a
-# broadcast. This keeps each product by itself.
+# broadcast. This keeps each product by itself. Convolutions go to Eigen, which is faster.
 _CPU_WORKAROUND: dict[str, Any] = {
-    "xla_cpu_experimental_ynn_fusion_type": (
-        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
-    )
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 }
 
 
