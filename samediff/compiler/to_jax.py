@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from samediff.compiler.cpu_fusion import with_products_apart
 from samediff.compiler.lowering import Lowering
 from samediff.compiler.options import CompilerOptions
 from samediff.compiler.passes import optimise
@@ -115,7 +116,8 @@ class _Function:
                 "The function works in float64. Call it under jax.enable_x64(True)."
             )
         program = self.signature.specialise([values[x] for x in self.signature.placeholders])
-        program = program.with_outputs(optimise(program.outputs, self.options.disabled_passes))
+        outputs = optimise(program.outputs, self.options.disabled_passes)
+        program = program.with_outputs(with_products_apart(outputs))
         with tracing(self.options):
             given = {
                 leaf: jnp.asarray(values[x] if x in values else leaf._stored(), leaf.dtype)

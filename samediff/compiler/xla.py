@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, subjaxprs
 
+from samediff.compiler import cpu_fusion
 from samediff.compiler.compiled import Compiled
 from samediff.compiler.device import on_gpu, start_cudnn, warn_of_an_idle_gpu
 from samediff.compiler.options import CompilerOptions
@@ -36,12 +37,6 @@ _SCHEDULING = "xla_gpu_command_buffer_scheduling_mode"
 _CUDA_OPTIONS_WHEN_SMALL: dict[str, Any] = {_SCHEDULING: "CONCURRENT"}
 _CUDA_OPTIONS_WHEN_LARGE: dict[str, Any] = {_SCHEDULING: "CONCURRENT_REGIONS"}
 _FEW_PRODUCTS = 100
-
-# Before jax 0.12, XLA's CPU fusion of a product with a reduction gives garbage if an operand is a
-# broadcast. This keeps each product by itself. Convolutions go to Eigen, which is faster.
-_CPU_WORKAROUND: dict[str, Any] = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-}
 
 
 class Lowered(NamedTuple):
@@ -87,7 +82,7 @@ def _wanted_options(jaxpr: Jaxpr, tune: bool, repeats_a_step: bool) -> dict[str,
     counts, wanted = _primitives(jaxpr), dict(_CUDA_OPTIONS)
     products = counts["dot_general"] + counts["conv_general_dilated"]
     if not on_gpu():
-        return _CPU_WORKAROUND if products and jax.__version_info__ < (0, 12) else {}
+        return cpu_fusion.SAFE_OPTIONS if products and cpu_fusion.is_faulty() else {}
     if not tune:
         return {}
     has_loops = counts["scan"] + counts["while"]

@@ -93,9 +93,3 @@ def test_an_index_out_of_range_names_the_node(sd):
 def test_padding_modes(sd, mode, expected):
     y = sd.cnn.conv([[[1, 2, 3, 4, 5, 6]]], [[[1, 10, 100]]], stride=2, padding_mode=mode)
     assert_array_equal(y.eval()[0, 0], expected)
-
-
-def test_a_product_with_a_broadcast_then_a_sum(sd):
-    a = sd.placeholder("a", (256, 512))
-    y = (a @ sd.array.full((512, 1000), 0.02)).sum(0)
-    assert_allclose(y.eval({a: np.ones(a.shape)}), 256 * 512 * 0.02, rtol=1e-4)

@@ -1,0 +1,53 @@
+"""Keeps clear of a wrong fusion in XLA's CPU backend before jax 0.12.
+
+A product or a convolution that is fused with a reduction gives garbage if an operand is a
+broadcast. An option prevents that where we compile; where a caller does, the program has to.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from samediff.compiler.device import on_gpu
+from samediff.graph import DynamicCustomOp, Shape
+from samediff.graph.rewrite import Variables, rewrite_everywhere
+from samediff.graph.types import FLOATS
+from samediff.graph.vjp import Vjp
+from samediff.ops.linear import Adjoint, KeepsDType
+
+# This keeps each product by itself. Convolutions go to Eigen, which is faster.
+SAFE_OPTIONS: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+}
+
+
+def is_faulty() -> bool:
+    """Whether programs go to a backend that has the fault."""
+    return not on_gpu() and jax.__version_info__ < (0, 12)
+
+
+class _Unfused(KeepsDType, _registered=False):
+    """The identity, as a rounding that loses nothing. XLA drops its own barriers before fusing."""
+
+    op_name = "unfused"
+
+    def lower(self, x: jax.Array) -> jax.Array:
+        bits = jnp.finfo(x.dtype)
+        return jax.lax.reduce_precision(x, bits.nexp, bits.nmant)
+
+    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        return [input_shapes[0]]
+
+
+def with_products_apart(outputs: Variables) -> Variables:
+    """`outputs`, safe to compile with any options."""
+
+    def set_apart(op: DynamicCustomOp) -> Variables | None:
+        source = op.forward_op.op_class if isinstance(op, Adjoint | Vjp) else type(op)
+        if source.precision != "low":
+            return None
+        return [_Unfused.of(y) if y.dtype in FLOATS else y for y in op.outputs]
+
+    return rewrite_everywhere(outputs, set_apart) if is_faulty() else outputs
