@@ -41,6 +41,16 @@ def _operator(name: str, reflected: bool = False) -> Callable[[SDVariable, Any],
     return apply
 
 
+# What NumPy calls for `array + variable` and the like, and the operator that then applies.
+_REFLECTED = {
+    "add": "__radd__", "subtract": "__rsub__", "multiply": "__rmul__", "divide": "__rtruediv__",
+    "floor_divide": "__rfloordiv__", "remainder": "__rmod__", "power": "__rpow__",
+    "matmul": "__rmatmul__", "bitwise_and": "__rand__", "bitwise_or": "__ror__",
+    "bitwise_xor": "__rxor__", "less": "__gt__", "less_equal": "__ge__", "greater": "__lt__",
+    "greater_equal": "__le__", "equal": "__eq__", "not_equal": "__ne__",
+}  # fmt: skip
+
+
 class SDVariable:
     """A value in a graph: a weight, a constant, a placeholder, or the output of an op.
 
@@ -52,7 +62,6 @@ class SDVariable:
         "__weakref__", "_array", "_frozen", "_index", "_inner", "_is_state", "_known", "_name",
         "_serial", "_static", "dtype", "kind", "location", "op", "sd", "shape",
     )  # fmt: skip
-    __array_ufunc__ = None  # makes NumPy defer to the reflected operators
 
     def __init__(
         self,
@@ -245,6 +254,15 @@ class SDVariable:
         raise SameDiffError(
             f"{self.name!r} has no value while the graph is built, so Python cannot branch on it. "
             "Use sd.cond or sd.array.where, and & | ~ in place of and, or, not."
+        )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        is_plain_call = method == "__call__" and not kwargs
+        if is_plain_call and ufunc.__name__ in _REFLECTED and inputs[1] is self:
+            return getattr(self, _REFLECTED[ufunc.__name__])(inputs[0])
+        raise SameDiffError(
+            f"NumPy cannot apply {ufunc.__name__} to {self.name!r}, a graph variable. Use the op "
+            "in sd.math, or eval(feeds) for its value."
         )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
