@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samediff import CompilerOptions, SameDiff, SameDiffError
-from samediff.compiler.passes import PASSES, pointwise, pooling, strides, sums, unrolling
+from samediff.compiler.passes import PASSES, pointwise, pooling, products, strides, sums, unrolling
 from samediff.graph.traversal import nested_ops
 from samediff.ops.cnn.windows import PADDING_MODES
 from tests.compiler.support import normal, op_names, optimised_ops
@@ -211,13 +211,21 @@ def test_sibling_products_merge(sd):
     assert check_preserved(sd, a * b * c).count("matmul") == 1
 
 
+@pytest.mark.parametrize(("gpu", "count"), [(True, 1), (False, 2)])
+def test_large_sibling_products_merge_only_on_a_gpu(sd, monkeypatch, gpu, count):
+    monkeypatch.setattr(products, "on_gpu", lambda: gpu)
+    x = weight(sd, 2, 256)
+    y = sd.layers.dense(x, 256) * sd.layers.dense(x, 256)
+    assert check_preserved(sd, y).count("matmul") == count
+
+
 def test_loops_keep_only_the_products_that_need_the_carry(sd):
     y = recurrent(sd, weight(sd, 6, 2, 4))
     check_preserved(sd, y)
     gradients = sd.grad(y, [v for v in sd.variables() if v.trainable])
     loops = [op for op in optimised_ops([y, *gradients]) if op.op_name == "scan"]
-    products = [sum(op.precision == "low" for op in nested_ops(s.body.outputs)) for s in loops]
-    assert products == [1, 1]
+    counts = [sum(op.precision == "low" for op in nested_ops(s.body.outputs)) for s in loops]
+    assert counts == [1, 1]
     assert [loop.unroll for loop in loops] == [6, 6]
 
 

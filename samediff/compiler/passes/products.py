@@ -1,7 +1,9 @@
 """Merges products that share their left operand, such as attention's three projections."""
 
+import math
 from collections.abc import Hashable
 
+from samediff.compiler.device import on_gpu
 from samediff.graph import DynamicCustomOp, SDVariable, VariableType
 from samediff.graph.context import MERGED, deriving
 from samediff.graph.rewrite import Variables, translate, with_args
@@ -14,6 +16,8 @@ from samediff.ops.linalg.products import MatMul
 
 # With more rows each product fills the device by itself, and splitting the result costs a copy.
 _MOST_ROWS = 1024
+# A CPU has no launches to save. With larger weights, joining and splitting took more than it gave.
+_LARGEST_WEIGHT_ON_CPU = 128 * 128
 
 
 def merge_products(outputs: Variables, most_rows: float = _MOST_ROWS) -> Variables:
@@ -23,7 +27,8 @@ def merge_products(outputs: Variables, most_rows: float = _MOST_ROWS) -> Variabl
     for op in sorted_ops(outputs):
         if isinstance(op, MatMul) and _is_weight(op.args[1], 2):
             rows = element_count(op.args[0].shape[:-1])
-            if rows is not None and rows <= most_rows:
+            pays = on_gpu() or math.prod(concrete(op.args[1].shape)) <= _LARGEST_WEIGHT_ON_CPU
+            if pays and rows is not None and rows <= most_rows:
                 groups.setdefault(op.args[0], []).append(op)
 
     def bias_addition(op: DynamicCustomOp) -> tuple[SDVariable, SDVariable] | None:
