@@ -43,9 +43,11 @@ class Attention(KeepsDType):
             return self._lower_to_cudnn(q, k, v, mask)
         (batch, length, heads, _), groups = q.shape, k.shape[2]
         wide = at_least_float32(q.dtype)
-        grouped = q.reshape(batch, length, groups, heads // groups, q.shape[3])
-        scores = jnp.einsum("btgrd,bsgd->bgrts", grouped, k, preferred_element_type=wide)
-        scores = scores.reshape(batch, heads, length, k.shape[1]) * self.scale
+        # With the heads in front, XLA need not transpose the scores, the largest of these arrays.
+        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+        keys, group_rows = k.shape[2], (batch, groups, heads // groups * length)
+        scores = jnp.matmul(q.reshape(*group_rows, q.shape[3]), k.mT, preferred_element_type=wide)
+        scores = scores.reshape(batch, heads, length, keys) * self.scale
         if mask is not None:
             scores = (
                 jnp.where(mask, scores, -jnp.inf)
@@ -53,15 +55,15 @@ class Attention(KeepsDType):
                 else scores + mask.astype(wide)
             )
         if self.causal:
-            scores = jnp.where(jnp.tri(length, k.shape[1], dtype=bool), scores, -jnp.inf)
+            scores = jnp.where(jnp.tri(length, keys, dtype=bool), scores, -jnp.inf)
         peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=np.finfo(wide).min))
         # XLA may fuse the scale into the subtraction, which for huge scores then misses 0 by far.
         gaps = scores - peak
         powers = jnp.exp(gaps - jax.lax.stop_gradient(jnp.where(scores == peak, gaps, 0)))
         total = powers.sum(-1, keepdims=True)
         weights = (powers / jnp.where(total == 0, 1, total)).astype(v.dtype)
-        weights = weights.reshape(batch, groups, heads // groups, length, k.shape[1])
-        return jnp.einsum("bgrts,bsgd->btgrd", weights, v).reshape(batch, length, heads, v.shape[3])
+        attended = weights.reshape(*group_rows, keys) @ v
+        return attended.reshape(batch, heads, length, v.shape[3]).swapaxes(1, 2)
 
     def fits_cudnn(self) -> bool:
         """Whether cuDNN's flash attention takes these types."""
