@@ -1,12 +1,13 @@
 """Times every workload beside plain JAX and PyTorch, after checking that their results agree.
 
-python -m benchmarks.speed [WORKLOAD ...] [--sides samediff jax torch] [--jobs N] [--json FILE]
+python -m benchmarks.speed [WORKLOAD ...] [--sides SIDE ...] [--jobs N] [--turns N] [--json FILE]
 """
 
 import argparse
 import importlib
 import json
 import multiprocessing
+import statistics
 import sys
 from pathlib import Path
 from typing import Any
@@ -48,19 +49,22 @@ def receive(pipe: Any) -> dict[str, Any]:
         return {"error": "the process died"}
 
 
-def measure(jobs: list[tuple[str, str]], small: bool) -> Measured:
-    """The jobs compile side by side; then each is timed while the others wait."""
-    pipes = {
-        job: spawn(
-            worker.work, WORKLOADS[job[0]][0], job[1], {"small": small, **WORKLOADS[job[0]][1]}
-        )
-        for job in jobs
-    }
+def measure(jobs: list[tuple[str, str]], small: bool, turns: int) -> Measured:
+    """The jobs compile side by side; then each in turn is timed while the others wait."""
+    pipes = {}
+    for name, side in jobs:
+        module, arguments = WORKLOADS[name]
+        pipes[name, side] = spawn(worker.work, module, side, {"small": small, **arguments}, turns)
     measured = {job: receive(pipe) for job, pipe in pipes.items()}
-    for job, pipe in pipes.items():
-        if "error" not in measured[job]:
-            pipe.send("go")
-            measured[job] |= receive(pipe)
+    times: dict[tuple[str, str], list[float]] = {job: [] for job in jobs}
+    for job in jobs * turns:
+        row = measured[job]
+        if "error" not in row:
+            pipes[job].send("go")
+            row |= receive(pipes[job])
+        if "error" not in row:
+            times[job].append(row["ms"])
+            row["ms"] = statistics.median(times[job])
     return measured
 
 
@@ -111,6 +115,9 @@ def main() -> int:
     parser.add_argument(
         "--jobs", type=int, default=1, help="how many compile at once, which slows first results"
     )
+    parser.add_argument(
+        "--turns", type=int, default=1, help="how often those are timed in turn, on a noisy machine"
+    )
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
@@ -127,7 +134,7 @@ def main() -> int:
     ]
     measured: Measured = {}
     for start in range(0, len(jobs), options.jobs):
-        measured |= measure(jobs[start : start + options.jobs], small=not on_gpu)
+        measured |= measure(jobs[start : start + options.jobs], not on_gpu, options.turns)
     check_agreement(measured)
     print_table(measured, not on_gpu, rate)
     if options.json:

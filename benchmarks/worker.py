@@ -48,8 +48,8 @@ def start_device(side: str) -> Any:
     return lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def work(pipe: Connection, module: str, side: str, arguments: dict[str, Any]) -> None:
-    """Gets ready and says so, waits for its turn, then sends its measurements."""
+def work(pipe: Connection, module: str, side: str, arguments: dict[str, Any], turns: int) -> None:
+    """Gets ready and says so, then sends its measurements each time its turn comes."""
     try:
         peak_memory = start_device(side)
         start = time.perf_counter()
@@ -62,8 +62,9 @@ def work(pipe: Connection, module: str, side: str, arguments: dict[str, Any]) ->
                 "result": np.asarray(run.result, np.float32),
             }
         )
-        pipe.recv()
-        pipe.send({"ms": milliseconds(run), "peak_mb": peak_memory() / 2**20})
+        for _ in range(turns):
+            pipe.recv()
+            pipe.send({"ms": milliseconds(run), "peak_mb": peak_memory() / 2**20})
     except Exception:
         pipe.send({"error": traceback.format_exc()})
 
