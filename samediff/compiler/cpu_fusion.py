@@ -28,6 +28,13 @@ def is_faulty() -> bool:
     return not on_gpu() and jax.__version_info__ < (0, 12)
 
 
+def total(x: jax.Array) -> jax.Array:
+    """The sum of an array. `SAFE_OPTIONS` leave XLA with slow reductions, but fast products."""
+    if is_faulty() and x.ndim > 1:
+        x = x @ jnp.ones(x.shape[-1], x.dtype)
+    return x.sum()
+
+
 class _Unfused(KeepsDType, _registered=False):
     """The identity, as a rounding that loses nothing. XLA drops its own barriers before fusing."""
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from samediff.compiler import CompilerOptions
+from samediff.compiler import CompilerOptions, cpu_fusion
 from samediff.compiler.device import on_cpu
 from samediff.compiler.xla import compile_function
 from samediff.graph import SDVariable
@@ -176,4 +176,4 @@ def _all_finite(arrays: Iterable[jax.Array]) -> jax.Array:
     totals: dict[tuple[int, ...], jax.Array] = {}
     for x in arrays:
         totals[x.shape] = totals.get(x.shape, 0) + x.astype(at_least_float32(x.dtype))
-    return jnp.isfinite(sum(total.sum() for total in totals.values()))
+    return jnp.isfinite(sum(map(cpu_fusion.total, totals.values())))

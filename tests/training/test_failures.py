@@ -37,6 +37,19 @@ def test_a_gradient_that_is_not_finite_under_a_finite_loss(sd):
     assert w.value.tolist() == [0, 4]
 
 
+def test_one_such_element_in_a_large_matrix_is_found(sd):
+    start = np.ones((256, 512))
+    start[200, 300] = 0
+    w = sd.var("w", start)
+    sd.set_loss_variables(sd.math.sqrt(w))
+    sd.set_training_config(TrainingConfig(optax.sgd(0.1)))
+    with pytest.raises(SameDiffError, match="A gradient is not finite"):
+        sd.train_step()
+    w.value = np.ones(w.shape)
+    sd.train_step()
+    np.testing.assert_allclose(w.value, 0.95, rtol=1e-6)
+
+
 def test_a_failed_step_leaves_no_trace_in_weights_statistics_or_moments():
     sd, untroubled, good = classifier(), classifier(), examples(6)
     bad_label = good | {"y": np.array([0, 1, 7, 0, 1, 2])}
