@@ -106,6 +106,9 @@ class Transpose(KeepsDType):
     def lower(self, x: jax.Array) -> jax.Array:
         return jnp.transpose(x, self.axes)
 
+    def fold(self, x: HostArray) -> HostArray:
+        return x.transpose(self.axes)
+
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
         if sorted(self.axes) != list(range(len(input_shapes[0]))):
             raise SameDiffError(f"axes {self.axes} must name each axis of the input once")

@@ -33,7 +33,7 @@ _LONGEST_SHAPE = 32
 # JAX compiles even a single op, which takes far longer than the arithmetic on shapes and weights.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "maximum")},
-    **{name: getattr(np, name) for name in ("equal", "less", "greater", "sqrt", "transpose")},
+    **{name: getattr(np, name) for name in ("equal", "less", "greater", "sqrt")},
     "cast": lambda x, dtype: x,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }

@@ -47,3 +47,10 @@ def test_classes_on_another_axis_are_noticed(sd):
     labels = sd.placeholder("labels", ("batch", "height", "width"), "int32")
     with pytest.raises(SameDiffError, match="pass axis="):
         sd.loss.softmax_cross_entropy(logits, labels)
+
+
+def test_sizes_stay_known_through_a_transpose(sd):
+    """As PyTorch's exporter arranges the widths of a padding."""
+    x = sd.placeholder("x", ("batch", 3, "height", 5))
+    sizes = sd.array.shape(x).reshape(2, 2).T.reshape(-1)
+    assert sd.array.zeros(sizes).shape == ("batch", "height", 3, 5)
