@@ -49,7 +49,7 @@ class _Unfused(KeepsDType, _registered=False):
 
 
 def with_products_apart(outputs: Variables) -> Variables:
-    """`outputs`, safe to compile with any options."""
+    """`outputs`, with nothing fused to a product's result. It cannot see inside a `lower`."""
 
     def set_apart(op: DynamicCustomOp) -> Variables | None:
         source = op.forward_op.op_class if isinstance(op, Adjoint | Vjp) else type(op)
