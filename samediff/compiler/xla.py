@@ -26,6 +26,8 @@ _CUDA_OPTIONS: dict[str, Any] = {
     "xla_gpu_graph_min_graph_size": 1,
     # XLA would join weights anew in each run; the merge_products pass does it where it pays.
     "xla_gpu_dot_merger_threshold_mb": 0,
+    # Tuning guards each end of each buffer, and the usual 8 MiB set a small model's peak memory.
+    "xla_gpu_redzone_padding_bytes": 2**20,
 }
 # cuBLAS adds the bias for free and needs no long tuning, but in a loop it is slow to launch.
 _CUDA_OPTIONS_WITHOUT_LOOPS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
