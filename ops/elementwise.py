@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from samediff.errors import SameDiffError
 from samediff.graph import DType, DynamicCustomOp, Gradients, Operand, SDVariable, Shape
 from samediff.graph.known import run_now
+from samediff.graph.registry import RESERVED_PREFIX
 from samediff.graph.types import BOOL, HostArray, broadcast
 
 
@@ -53,6 +54,7 @@ class BinaryFunction(Protocol):
 
 
 V = SDVariable
+F = TypeVar("F", bound=Callable[..., SDVariable])
 
 
 def unary(
@@ -76,8 +78,7 @@ def unary(
     def function(x: Operand, /) -> V:
         return op_class.of(x)
 
-    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
-    return function
+    return _named(function, name, doc)
 
 
 def binary(
@@ -99,8 +100,7 @@ def binary(
     def function(a: Operand, b: Operand, /) -> V:
         return op_class.of(a, b)
 
-    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
-    return function
+    return _named(function, name, doc)
 
 
 def known_as(onnx: str | None, tensorflow: str | None = "") -> dict[str, Any]:
@@ -108,7 +108,13 @@ def known_as(onnx: str | None, tensorflow: str | None = "") -> dict[str, Any]:
     return {"onnx_name": onnx, "tensorflow_name": onnx if tensorflow == "" else tensorflow}
 
 
+def _named(function: F, name: str, doc: str) -> F:
+    function.__name__ = function.__qualname__ = name.removeprefix(RESERVED_PREFIX)
+    function.__doc__ = doc
+    return function
+
+
 def _define(name: str, doc: str, fields: dict[str, Any]) -> type[Elementwise]:
-    class_name = name.title().replace("_", "")
+    class_name = name.removeprefix(RESERVED_PREFIX).title().replace("_", "")
     fields = {"op_name": name, "__doc__": doc, "__module__": __name__} | fields
     return type(class_name, (Elementwise,), fields)

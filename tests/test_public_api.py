@@ -8,7 +8,7 @@ from pathlib import Path
 from samediff import SameDiff, SDVariable
 from samediff.cli import _parser
 from samediff.compiler.passes import PASSES
-from samediff.graph.registry import is_built_in, registered_ops
+from samediff.graph.registry import RESERVED_PREFIX, is_built_in, registered_ops
 from samediff.inference.plan import Settings
 from samediff.layers.recurrent import RecurrentOptions
 from samediff.ops.namespaces import NAMESPACES
@@ -55,6 +55,12 @@ def test_the_public_api_is_as_pinned():
     pinned, found = set(PINNED.read_text(encoding="utf-8").splitlines()), set(public_api())
     assert not pinned - found, "Released names are kept for good."
     assert not found - pinned, "If these are to be public, run python -m tests.test_public_api"
+
+
+def test_no_new_op_can_take_the_name_of_a_users():
+    built_in = [name for name, op_class in registered_ops().items() if is_built_in(op_class)]
+    bare = [name for name in built_in if not name.startswith(RESERVED_PREFIX)]
+    assert len(bare) == 156, f"A new op's op_name starts with {RESERVED_PREFIX!r}."
 
 
 def test_every_public_class_and_function_has_a_docstring():

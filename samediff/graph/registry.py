@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from samediff.graph.op import DynamicCustomOp
     from samediff.graph.variable import SDVariable
 
+# Each op that the library gains has this prefix, so that it cannot take the name of a user's.
+RESERVED_PREFIX = "sd_"
+
 _OPS: dict[str, type[DynamicCustomOp]] = {}
 
 
@@ -26,6 +29,11 @@ def register(op_class: type[DynamicCustomOp]) -> None:
         raise SameDiffError(f"{op_class.__name__}.op_name must be a string, but is {name!r}.")
     if name in _OPS and is_built_in(_OPS[name]):
         raise SameDiffError(f"{name!r} is a built-in op. Choose another op_name, like 'my_{name}'.")
+    if name.startswith(RESERVED_PREFIX) and not is_built_in(op_class):
+        raise SameDiffError(
+            f"Names that start with {RESERVED_PREFIX!r} are kept for built-in ops. Choose another "
+            f"op_name, like 'my_{name.removeprefix(RESERVED_PREFIX)}'."
+        )
     _OPS[name] = op_class
 
 

@@ -158,6 +158,7 @@ def test_misuse_is_explained(sd):
         (lambda: Top(sd, x, count=4), "Cannot make 'protocol_top' at .*test_op_protocol"),
         (lambda: setattr(Cube(sd, x), "power", 2), "immutable"),
         (lambda: type("Add", (DynamicCustomOp,), {"op_name": "add"}), "built-in"),
+        (lambda: type("Mine", (DynamicCustomOp,), {"op_name": "sd_mine"}), "like 'my_mine'"),
         (lambda: type("Own", (Cube,), {"prepare": print}), "Every op has 'prepare'"),
         (lambda: type("Own", (Cube,), {"_create": print}), "Every op has '_create'"),
         (lambda: type("Own", (Cube,), {"__annotations__": {"key": int}}), "Every op has 'key'"),
