@@ -9,7 +9,7 @@ from samediff.graph.registry import is_built_in, registered_ops
 from samediff.onnx.definitions import body_versions
 from samediff.onnx.exporter import is_exportable
 from samediff.onnx.registry import CONVERTERS
-from samediff.ops.gradient.control import GradientControl
+from samediff.ops.steering import GradientControl
 from samediff.ops.training_mode import IsTraining
 
 PAGE = Path(__file__).parent.parent / "docs" / "onnx.md"

@@ -1,13 +1,16 @@
 """The steps that the gradients of loops and branches share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from typing import Self
 
 from samediff.graph import Gradients, SDVariable, Subgraph
 from samediff.graph.autodiff import gradients
-from samediff.graph.body import BodyOp, merge_siblings
-from samediff.graph.rewrite import Variables
+from samediff.graph.body import BodyOp, join_bodies, merge_siblings
+from samediff.graph.rewrite import Variables, rewrite
 from samediff.graph.subgraph import parameter
 from samediff.graph.traversal import dependents, shape_deciders, sorted_ops, sorted_variables
+from samediff.graph.types import FLOATS
+from samediff.ops.steering import has_nonlinear_rule, steered_to
 
 
 class BodyGradient:
@@ -45,6 +48,51 @@ class BodyGradient:
             return is_forward and v in eligible and not v._static
 
         return [v for v in sorted_variables(results, is_residual) if is_residual(v)]
+
+    def tie_copies(self, stored: Collection[SDVariable] = ()) -> dict[SDVariable, SDVariable]:
+        """Prepares `results` for computing again all of the forward pass that is not `stored`.
+
+        In a higher derivative, a clip and its copy would each clip a part of one gradient. So
+        the copy of such a value sends its gradient to a new parameter, which the caller must bind
+        to the original. Nothing reads the parameter, so it takes no memory. Gives them by value.
+        """
+        results = list(self.results.values())
+        backward = dependents(sorted_ops(results), self.cotangents.values())
+
+        def needs_tie(v: SDVariable) -> bool:
+            is_copied = v not in backward and v not in stored and v.dtype in FLOATS
+            return is_copied and v.op is not None and has_nonlinear_rule(v.op)
+
+        read = sorted_variables(results, lambda v: v in stored or needs_tie(v))
+        ties = {v: parameter(v) for v in read if needs_tie(v)}
+        replace = {v: v for v in stored} | {v: steered_to(v, tie) for v, tie in ties.items()}
+        self.results = dict(zip(self.results, rewrite(results, replace=replace), strict=True))
+        return ties
+
+
+class Recomputed(BodyOp):
+    """An op whose gradient stores nothing, and runs `body` again."""
+
+    body: Subgraph
+
+    def originals(self, gradient: BodyGradient) -> dict[SDVariable, SDVariable]:
+        """Ties the gradient's copies, and gives for each new parameter the output of a sibling."""
+        if not (ties := gradient.tie_copies()):
+            return {}
+        sibling = self.rebuilt(body=gradient.body.with_outputs(ties))
+        return dict(zip(ties.values(), sibling.outputs, strict=True))
+
+    def sibling_key(self) -> Hashable | None:
+        return (type(self), self.varying, self.args) if has_nonlinear_rule(self) else None
+
+    def merged_with(self, other: Self) -> tuple[Variables, Variables]:
+        joined = join_bodies(self.body, other.body, self.body.inputs)
+        # Equal values become one output, so that siblings around these two can merge as well.
+        distinct = list(dict.fromkeys(joined))
+        merged = self.rebuilt(body=self.body.with_outputs(distinct))
+        outputs = dict(zip(distinct, merged.outputs, strict=True))
+        results = [outputs[each] for each in joined]
+        return results[: len(self.outputs)], results[len(self.outputs) :]
 
 
 def present(values: Gradients) -> list[int]:

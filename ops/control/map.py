@@ -9,21 +9,19 @@ import jax
 import jax.numpy as jnp
 
 from samediff.graph import DType, Gradients, SDVariable, Shape, Subgraph
-from samediff.graph.body import BodyOp
 from samediff.graph.effects import FAULT, current_effects
 from samediff.graph.evaluate import evaluate_body
 from samediff.graph.rewrite import Variables
 from samediff.graph.subgraph import enclose
 from samediff.graph.types import unify
-from samediff.ops.control.backward import BodyGradient, present, true_at
+from samediff.ops.control.backward import BodyGradient, Recomputed, present, true_at
 from samediff.ops.control.operands import Binding, bindings, operands_of, parameters_of, spread
 
 
-class Map(BodyOp):
+class Map(Recomputed):
     """Applies `body` to each slice of its first `sequences` inputs, as one batched computation."""
 
     op_name = "map"
-    body: Subgraph
     sequences: int
 
     @classmethod
@@ -61,6 +59,7 @@ class Map(BodyOp):
         if not gradient.results:
             return [None] * len(self.args)
         seeds = [(g, gradient.cotangents[i]) for i, g in enumerate(gradients) if g is not None]
+        seeds += [(original, tie) for tie, original in self.originals(gradient).items()]
         pairs = [*seeds, *bindings(self.args, self.body)]
         body = Subgraph(parameters_of(pairs), tuple(gradient.results.values()))
         backward = Map.node(*operands_of(pairs), body=body, sequences=len(seeds) + n)

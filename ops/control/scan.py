@@ -224,9 +224,10 @@ class Scan(BodyOp):
             residuals = cheapest_to_store(read, body.inputs[:m], free=body.inputs[n:m])
         sequences = dict(zip(body.inputs[n:m], self.operands[n:m], strict=True))
         stored = {inner: sequences[inner] for inner in residuals if inner in sequences}
-        if computed := [inner for inner in residuals if inner not in sequences]:
+        computed = {inner: inner for inner in residuals if inner not in sequences}
+        if computed := computed | gradient.tie_copies(set(residuals)):
             sibling = self.rebuilt(body=body.with_outputs([*body.outputs[:n], *computed]))
-            stored.update(zip(computed, sibling.outputs[n:], strict=True))
+            stored.update(zip(computed.values(), sibling.outputs[n:], strict=True))
         return stored
 
     def sibling_key(self) -> Hashable:

@@ -11,21 +11,16 @@ from samediff.graph import (
     Gradients,
     Operand,
     SDVariable,
-    Shape,
-    Subgraph,
     as_float,
     as_variable,
     cast,
     promote,
     widened,
 )
-from samediff.graph.context import next_serial
-from samediff.graph.subgraph import enclose, parameter
-from samediff.graph.types import HostArray, unify
-from samediff.ops.array import zeros_like
+from samediff.graph.types import unify
 from samediff.ops.gradient.recompute import checkpoint
-from samediff.ops.linear import KeepsDType
 from samediff.ops.math import clip, maximum, sqrt, square
+from samediff.ops.steering import GradientControl, steered_to, with_rule
 
 __all__ = [
     "barrier", "checkpoint", "clip_by_norm", "clip_by_value", "custom", "reverse",
@@ -33,19 +28,6 @@ __all__ = [
 ]  # fmt: skip
 
 V = SDVariable
-
-
-class GradientControl(KeepsDType):
-    """Gives its first input. Any others serve the gradient alone."""
-
-    def lower(self, x: jax.Array, *others: jax.Array) -> jax.Array:
-        return x
-
-    def fold(self, x: HostArray, *others: HostArray) -> HostArray:
-        return x
-
-    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
-        return [input_shapes[0]]
 
 
 class StopGradient(GradientControl):
@@ -84,27 +66,6 @@ def barrier(x: Operand, message: str = "") -> V:
     return GradientBarrier.of(x, message=message)
 
 
-class CustomGradient(GradientControl):
-    """Gives its first input, and sends the gradient to the next `targets` inputs through `rule`.
-
-    `rule` takes the gradient, the output, and the inputs that follow the targets.
-    """
-
-    op_name = "custom_gradient"
-    precision = "declared"
-    rule: Subgraph
-    targets: int
-    is_linear: bool = False  # in the gradient, so that scaling the loss does not disturb it
-
-    def do_diff(self, gradients: Sequence[V]) -> Gradients:
-        captured = self.args[1 + self.targets :]
-        return [
-            None,
-            *self.rule(gradients[0], self.outputs[0], *captured),
-            *(None for _ in captured),
-        ]
-
-
 def custom(value: Operand, inputs: V | Sequence[V], gradient: Callable[[V, V], Any]) -> V:
     """`value`, with the gradients for `inputs` given by `gradient(g, output)`.
 
@@ -119,30 +80,6 @@ def custom(value: Operand, inputs: V | Sequence[V], gradient: Callable[[V, V], A
     1.0
     """
     return with_rule(value, inputs, gradient, is_linear=False)
-
-
-def with_rule(
-    value: Operand, inputs: V | Sequence[V], gradient: Callable[[V, V], Any], is_linear: bool
-) -> V:
-    """As `custom`, for a rule that may be known to be linear."""
-    value = as_float(value)
-    targets = [inputs] if isinstance(inputs, V) else list(inputs)
-    since = next_serial()
-    parameters = parameter(value), parameter(value)
-    returned = gradient(*parameters)
-    found = list(returned) if isinstance(returned, list | tuple) else [returned]
-    if len(found) != len(targets):
-        raise SameDiffError(
-            f"The function must return {len(targets)} gradients, one per input, not {len(found)}."
-        )
-    results = [
-        zeros_like(x) if g is None else as_variable(g, x.dtype)
-        for g, x in zip(found, targets, strict=True)
-    ]
-    (rule,), captured = enclose(parameters, results, since=since, keep_all=True)
-    return CustomGradient.of(
-        value, *targets, *captured, rule=rule, targets=len(targets), is_linear=is_linear
-    )
 
 
 def _transforming(x: Operand, transform: Callable[[V], V], is_linear: bool = False) -> V:
@@ -184,4 +121,4 @@ def straight_through(value: Operand, surrogate: Operand) -> V:
     surrogate = as_float(surrogate)
     value = cast(as_variable(value, surrogate.dtype), surrogate.dtype)
     unify(value.shape, surrogate.shape)
-    return with_rule(value, surrogate, lambda g, _: g, is_linear=True)
+    return steered_to(value, surrogate)

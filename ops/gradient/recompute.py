@@ -12,16 +12,14 @@ from samediff.graph import (
     Gradients,
     SDVariable,
     Shape,
-    Subgraph,
     as_variable,
 )
-from samediff.graph.body import BodyOp
 from samediff.graph.context import next_serial
 from samediff.graph.evaluate import evaluate_body
 from samediff.graph.rewrite import rewrite
 from samediff.graph.subgraph import enclose
 from samediff.graph.types import FLOATS
-from samediff.ops.control.backward import BodyGradient, present, true_at
+from samediff.ops.control.backward import BodyGradient, Recomputed, present, true_at
 from samediff.ops.control.operands import spread
 from samediff.ops.training_mode import without_state_updates
 
@@ -49,11 +47,10 @@ class Fence(DynamicCustomOp):
         return gradients
 
 
-class Checkpoint(BodyOp):
+class Checkpoint(Recomputed):
     """Runs `body`, and keeps none of its inner values for the gradient."""
 
     op_name = "checkpoint"
-    body: Subgraph
 
     def lower(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         return evaluate_body(self.body, *arrays)
@@ -65,20 +62,17 @@ class Checkpoint(BodyOp):
         return [output.shape for output in self.body.outputs]
 
     def pull_back(self, gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
-        body = self.body.with_outputs(without_state_updates(self.body.outputs))
-        gradient = BodyGradient(body, present(gradients), true_at(wanted))
-        outer = dict(zip(body.inputs, self.args, strict=True))
+        gradient = BodyGradient(self.body, present(gradients), true_at(wanted))
+        originals = self.originals(gradient)
+        outer = dict(zip(self.body.inputs, self.args, strict=True))
         outer |= {gradient.cotangents[i]: g for i, g in enumerate(gradients) if g is not None}
         # Behind the fence, the second run can neither start early nor be merged with the first.
         fenced = [inner for inner, x in outer.items() if x.dtype in FLOATS]
         outer.update(
             zip(fenced, Fence.node(*(outer[inner] for inner in fenced)).outputs, strict=True)
         )
-        return spread(
-            len(self.args),
-            gradient.results,
-            rewrite(list(gradient.results.values()), replace=outer),
-        )
+        results = without_state_updates(list(gradient.results.values()))
+        return spread(len(self.args), gradient.results, rewrite(results, replace=outer | originals))
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:

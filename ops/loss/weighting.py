@@ -12,8 +12,8 @@ from samediff.graph.types import (
     surely_equal,
 )
 from samediff.ops.array import broadcast_to, expand_dims, shape, size, where
-from samediff.ops.gradient.control import with_rule
 from samediff.ops.math import isfinite, isnan, maximum
+from samediff.ops.steering import with_rule
 
 V = SDVariable
 

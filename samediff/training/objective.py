@@ -21,7 +21,7 @@ from samediff.graph.rewrite import Variables
 from samediff.graph.traversal import nested_ops, sorted_ops
 from samediff.graph.types import FLOAT16, FLOAT32, at_least_float32
 from samediff.ops.array import broadcast_to, shape, zeros_like
-from samediff.ops.gradient.control import CustomGradient
+from samediff.ops.steering import has_nonlinear_rule
 from samediff.ops.training_mode import TrackAverage
 from samediff.training.data import examples_in
 
@@ -38,7 +38,7 @@ class Objective:
         ops = list(nested_ops(program.outputs))
         tracked = dict.fromkeys(sd[op.state] for op in ops if isinstance(op, TrackAverage))
         self.statistics = [x for x in tracked if x.kind is VariableType.VARIABLE and not x._frozen]
-        self.may_be_scaled = all(op.is_linear for op in ops if isinstance(op, CustomGradient))
+        self.may_be_scaled = not any(map(has_nonlinear_rule, ops))
         if not self.weights:
             raise SameDiffError(
                 "No gradient reaches a trainable variable. Ask sd.explain_gradient(loss, w) why."

@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 
-from samediff import SameDiffError
-from tests.compiler.support import normal, op_names
+from samediff import SameDiffError, TrainingConfig
+from tests.compiler.support import normal, op_names, optimised_ops
 
 
 @pytest.mark.parametrize(
@@ -63,6 +64,47 @@ def test_a_checkpoint_computes_twice(sd):
     y = sd.gradient.checkpoint(lambda x: sd.math.sin(sd.math.exp(x)), x)
     names = op_names([y, sd.grad(y * y, x)], {x: np.ones(3)})
     assert (names.count("exp"), names.count("fence")) == (2, 1)
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "scan"])
+def test_a_clip_makes_a_checkpoint_store_no_more(sd, how):
+    x = sd.placeholder("x", (3,))
+
+    def outputs_of_forward_pass(control):
+        def block(x):
+            return sd.math.sin(control(sd.math.exp(x)))
+
+        if how == "scan":
+            y, _ = sd.scan(lambda x, _: (block(x), None), x, length=50, checkpoint=True)
+        else:
+            y = sd.gradient.checkpoint(block, x)
+        ops = optimised_ops([y, sd.grad(y * y, x)], {x: np.ones(3)})
+        return [[each.shape for each in op.outputs] for op in ops if op.op_name == how]
+
+    plain = outputs_of_forward_pass(lambda x: x)
+    assert plain and outputs_of_forward_pass(lambda x: sd.gradient.clip_by_norm(x, 1)) == plain
+
+
+def test_training_clips_each_use_of_a_weight_apart(sd):
+    w, x = sd.var("w", 0.0), sd.placeholder("x", ("batch",))
+    a, b = (sd.gradient.clip_by_value(w, -1, 1) for _ in range(2))
+    sd.set_loss_variables((a * x + b * x).sum())
+    sd.set_training_config(TrainingConfig(optimizer=optax.sgd(1.0)))
+    sd.fit({"x": np.array([5.0])})
+    assert w.eval() == -2
+
+
+def test_gradients_per_example_go_through_a_clip_to_any_order(sd):
+    x, w = sd.placeholder("x", ("batch", 2)), sd.var("w", [0.7, -0.4])
+
+    def loss(rows):
+        return (sd.math.sin(sd.gradient.clip_by_value(rows * w, -0.6, 0.6)) ** 2).sum()
+
+    batched = sd.gradient.per_example(loss(x), w)
+    looped = sd.array.stack([sd.grad(loss(x[i]), w) for i in range(4)])
+    for _ in range(3):
+        batched, looped = (sd.grad(each * each, w) for each in (batched, looped))
+        assert_allclose(*sd.output({x: normal(4, 2)}, batched, looped).values(), rtol=1e-4)
 
 
 @pytest.fixture

@@ -4,12 +4,14 @@ A program is a tree that maps a vector `x` and a weight `w` to a new vector. It 
 graph, and unrolled by Python on PyTorch's tensors.
 """
 
+import optax
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from samediff import SameDiff
+from samediff import SameDiff, TrainingConfig
 from tests.compiler.support import normal
 
 ROWS = normal(3, 2)
@@ -18,7 +20,7 @@ leaves = st.sampled_from(["mix", "square", "stop", "scale", "reverse", "clip", "
 programs = st.recursive(
     leaves.map(lambda name: (name,)),
     lambda inner: st.one_of(
-        st.tuples(st.sampled_from(["then", "cond"]), inner, inner),
+        st.tuples(st.sampled_from(["then", "both", "cond"]), inner, inner),
         st.tuples(st.just("scan"), inner, st.booleans(), st.booleans()),
         st.tuples(st.just("while"), inner, st.integers(0, 3)),
         st.tuples(st.just("loop"), inner, st.booleans(), st.booleans()),
@@ -35,6 +37,8 @@ def as_graph(sd, program, x, w):
     match program:
         case ("then", a, b):
             return run(b, run(a, x))
+        case ("both", a, b):
+            return run(a, x) + 2 * run(b, x)
         case ("cond", a, b):
             return sd.cond(x[0] > x[1], lambda: run(a, x), lambda: run(b, x))
         case ("checkpoint", body):
@@ -86,6 +90,8 @@ def unrolled(program, x, w):
     match program:
         case ("then", a, b):
             return unrolled(b, unrolled(a, x, w), w)
+        case ("both", a, b):
+            return unrolled(a, x, w) + 2 * unrolled(b, x, w)
         case ("cond", a, b):
             return unrolled(a if x[0] > x[1] else b, x, w)
         case ("checkpoint", body):
@@ -118,6 +124,28 @@ def unrolled(program, x, w):
     return torch.sin(control[program[0]](x) * w + 0.2)
 
 
+def torch_grad(y, sources):
+    return torch.autograd.grad(y.sum(), sources, create_graph=True, materialize_grads=True)
+
+
+def check_derivatives(program, seed, dim, order):
+    start, weight = normal(2, seed=seed), normal(2, seed=seed + 100)
+
+    def derivatives(y, x, w, grad):
+        found = [y, *grad(y * y * w, [x, w])]
+        for _ in range(order - 1):
+            found += grad(found[-2] * found[-1] + found[-1] * x, [x, w])
+        return found
+
+    sd = SameDiff(dtype="float64")
+    x, w = sd.placeholder("x", (dim,)), sd.var("w", weight)
+    found = sd.output({x: start}, derivatives(as_graph(sd, program, x, w), x, w, sd.grad))
+    x, w = (torch.tensor(value, requires_grad=True) for value in (start, weight))
+    expected = derivatives(unrolled(program, x, w), x, w, torch_grad)
+    for ours, theirs in zip(found.values(), expected, strict=True):
+        assert_allclose(ours, theirs.detach(), rtol=1e-8, atol=1e-10)
+
+
 @settings(max_examples=max(30, settings.default.max_examples))
 @given(
     programs.filter(lambda program: len(program) > 1),
@@ -125,21 +153,45 @@ def unrolled(program, x, w):
     st.sampled_from([2, None]),
 )
 def test_values_and_two_derivatives(program, seed, dim):
-    start, weight = normal(2, seed=seed), normal(2, seed=seed + 100)
-    sd = SameDiff(dtype="float64")
-    x, w = sd.placeholder("x", (dim,)), sd.var("w", weight)
-    y = as_graph(sd, program, x, w)
-    first = sd.grad(y * y * w, [x, w])
-    second = sd.grad(first[0] * first[1] + first[1] * x, [x, w])
-    found = sd.output({x: start}, y, first, second).values()
+    check_derivatives(program, seed, dim, order=2)
 
+
+CLIP = ("clip",)
+
+
+@pytest.mark.parametrize(
+    ("program", "seed", "order"),
+    [
+        (("checkpoint", CLIP), 0, 3),
+        (("checkpoint", ("checkpoint", ("then", CLIP, CLIP))), 0, 3),
+        (("checkpoint", ("cond", CLIP, CLIP)), 0, 2),
+        (("checkpoint", ("scan", CLIP, False, False)), 27, 2),
+        (("scan", CLIP, False, True), 27, 3),
+        (("scan", ("checkpoint", CLIP), False, False), 27, 2),
+        (("scan", ("scan", CLIP, False, False), True, True), 27, 2),
+        (("scan", ("both", CLIP, CLIP), False, False), 27, 2),
+        (("cond", ("both", CLIP, CLIP), ("both", CLIP, CLIP)), 0, 2),
+    ],
+    ids=str,
+)
+def test_a_clip_is_neither_copied_nor_merged(program, seed, order):
+    """The sum of two clipped gradients is not the clipped sum."""
+    check_derivatives(program, seed, 2, order)
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_training_on_a_gradient_penalty_through_a_clip(checkpoint):
+    program = ("scan", ("checkpoint", CLIP), True, checkpoint)
+    start, weight = normal(2, seed=29), normal(2, seed=129)
+
+    def penalised(y, x, w, grad):
+        return (grad(y * y * w, [x])[0] ** 2 + y).sum()
+
+    sd = SameDiff(dtype="float64")
+    x, w = sd.placeholder("x", ("batch", 2))[0], sd.var("w", weight)
+    sd.set_loss_variables(penalised(as_graph(sd, program, x, w), x, w, sd.grad))
+    sd.set_training_config(TrainingConfig(optimizer=optax.sgd(1.0)))
+    sd.fit({"x": start[None]})
     x, w = (torch.tensor(value, requires_grad=True) for value in (start, weight))
-    y = unrolled(program, x, w)
-    first = torch.autograd.grad(
-        (y * y * w).sum(), [x, w], create_graph=True, materialize_grads=True
-    )
-    second = torch.autograd.grad(
-        (first[0] * first[1] + first[1] * x).sum(), [x, w], materialize_grads=True
-    )
-    for ours, theirs in zip(found, (y, *first, *second), strict=True):
-        assert_allclose(ours, theirs.detach(), rtol=1e-8, atol=1e-10)
+    (expected,) = torch_grad(penalised(unrolled(program, x, w), x, w, torch_grad), [w])
+    assert_allclose(weight - sd["w"].eval(), expected.detach(), rtol=1e-8)

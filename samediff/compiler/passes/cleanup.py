@@ -11,7 +11,7 @@ from samediff.graph.rewrite import (
     with_args,
 )
 from samediff.graph.traversal import sorted_variables
-from samediff.ops.gradient.control import GradientControl
+from samediff.ops.steering import GradientControl
 
 
 def drop_gradient_control(outputs: Variables) -> Variables:
