@@ -83,7 +83,7 @@ class Recomputed(BodyOp):
         return dict(zip(ties.values(), sibling.outputs, strict=True))
 
     def sibling_key(self) -> Hashable | None:
-        return (type(self), self.varying, self.args) if has_nonlinear_rule(self) else None
+        return (self.op_name, self.varying, self.args) if has_nonlinear_rule(self) else None
 
     def merged_with(self, other: Self) -> tuple[Variables, Variables]:
         joined = join_bodies(self.body, other.body, self.body.inputs)
