@@ -96,12 +96,15 @@ class Drawing:
                 timeout=_LAYOUT_SECONDS,
             ).stdout
         except subprocess.TimeoutExpired:
-            reason = f"it took over {_LAYOUT_SECONDS} seconds"
+            raise SameDiffError(
+                f"Graphviz took over {_LAYOUT_SECONDS} seconds. "
+                "Draw fewer outputs, or a smaller depth."
+            ) from None
         except subprocess.CalledProcessError as error:
             reason = error.stderr.decode(errors="replace").strip()
         except OSError as error:
             reason = str(error)
-        raise SameDiffError(f"Graphviz failed ({reason}). Draw fewer outputs, or a smaller depth.")
+        raise SameDiffError(f"Graphviz failed ({reason}). Reinstall it, or save a .dot file.")
 
 
 def draw(

@@ -191,6 +191,22 @@ def test_without_graphviz_there_is_a_table(net, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["a.dot"]
 
 
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("echo no png here >&2; exit 1", r"failed \(no png here\). Reinstall"),
+        ("while :; do :; done", "took over 2 seconds. Draw fewer"),
+    ],
+)
+def test_a_failing_graphviz_gets_advice_that_fits(net, tmp_path, monkeypatch, script, message):
+    (tmp_path / "dot").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "dot").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("samediff.display.drawing._LAYOUT_SECONDS", 2)
+    with pytest.raises(SameDiffError, match=message):
+        net.draw().save(tmp_path / "a.png")
+
+
 def test_bad_arguments(net, tmp_path):
     with pytest.raises(SameDiffError, match="depth must be at least 0"):
         net.draw(depth=-1)
