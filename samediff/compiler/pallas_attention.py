@@ -1,9 +1,10 @@
 """Attention over few keys as one Pallas kernel, in which a block of queries sees all keys at once.
 
-JAX means to drop the Triton backend that it is written for, so `is_available` is asked first.
+It is written for the Triton backend, which jax 0.12.2 drops, so `is_available` is asked first.
 """
 
 import functools
+import importlib
 import logging
 import warnings
 from collections.abc import Sequence
@@ -52,8 +53,8 @@ def attend(
     `first_heads` on. Off a GPU the kernel is interpreted, which serves tests.
     """
     from jax.experimental import pallas  # slow to import
-    from jax.experimental.pallas import triton
 
+    triton = importlib.import_module("jax.experimental.pallas.triton")  # not in every JAX
     (batch, queries, _, size), keys = sources[0].shape, sources[1].shape[1]
     rows, columns = _QUERIES_PER_BLOCK, max(_SMALLEST_BLOCK, pallas.next_power_of_2(keys))
 

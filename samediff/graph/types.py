@@ -20,7 +20,8 @@ DTypeLike: TypeAlias = str | type | np.dtype[Any]
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 BOOL, INT32, INT64, UINT32 = map(np.dtype, ("bool", "int32", "int64", "uint32"))
-FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", jnp.bfloat16, "float32", "float64"))
+FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
+BFLOAT16: DType = np.dtype(jnp.bfloat16)
 FLOATS = frozenset({FLOAT16, BFLOAT16, FLOAT32, FLOAT64})
 INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 DTYPES = frozenset({BOOL, *INTEGERS, *FLOATS})

@@ -1,4 +1,8 @@
-"""The kernel for small attention, which is interpreted where there is no GPU."""
+"""The kernel for small attention, which is interpreted where there is no GPU, and its fallback."""
+
+import importlib.util
+import logging
+import sys
 
 import jax
 import numpy as np
@@ -10,11 +14,17 @@ from samediff.compiler import pallas_attention
 from samediff.graph.traversal import nested_ops
 from tests.compiler.support import normal
 
+TRITON = "jax.experimental.pallas.triton"
+HAS_TRITON = importlib.util.find_spec(TRITON) is not None
+
 
 @pytest.fixture(autouse=True)
 def kernel_everywhere(monkeypatch):
     if jax.default_backend() == "cpu":
-        monkeypatch.setattr(pallas_attention, "is_available", lambda: True)
+        monkeypatch.setattr(pallas_attention, "has_flash_attention", lambda: True)
+    pallas_attention.is_available.cache_clear()
+    yield
+    pallas_attention.is_available.cache_clear()
 
 
 def serve(outputs, feeds):
@@ -53,7 +63,7 @@ def test_against_torch(dtype, queries, keys, size, mask_shape, is_added, causal)
         bias = np.where(np.tri(queries, keys), bias, -np.inf)
     inputs = [sd.placeholder(name, shape) for name, shape in shapes.items()]
     (found,), ops = serve([sd.nn.dot_product_attention(*inputs, mask, causal)], feeds)
-    assert "short_attention" in [op.op_name for op in ops]
+    assert ("short_attention" in [op.op_name for op in ops]) == HAS_TRITON
     tolerance = 3e-3 if dtype == "float16" else 3e-2
     np.testing.assert_allclose(
         found.astype(float), reference(*feeds.values(), bias), atol=tolerance
@@ -73,12 +83,24 @@ def test_merged_projections_are_read_in_place():
     k, q, v = (sd.layers.dense(x, 16 * heads).reshape(2, 10, heads, 16) for heads in (1, 3, 1))
     y = sd.nn.dot_product_attention(q, k, v)
     (found,), ops = serve([y], feeds)
-    assert "split" not in [op.op_name for op in ops]
+    assert ("split" not in [op.op_name for op in ops]) == HAS_TRITON
     exact = reference(*sd.output(feeds, q, k, v).values(), np.zeros((10, 10)))
     np.testing.assert_allclose(found, exact, atol=3e-3)
 
     sd.compiler_options = CompilerOptions(disabled_passes=["short_attention"])
     assert "attention" in [op.op_name for op in serve([y], feeds)[1]]
+
+
+def test_a_jax_without_triton_gets_the_fallback(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, TRITON, None)
+    monkeypatch.delattr(TRITON, raising=False)
+    sd, data = SameDiff(dtype="float16"), normal(1, 20, 2, 32).astype("float16")
+    x = sd.placeholder("x", data.shape)
+    with caplog.at_level(logging.INFO, "samediff"):
+        (found,), ops = serve([sd.nn.dot_product_attention(x, x, x)], {"x": data})
+    assert "short_attention" not in [op.op_name for op in ops]
+    assert "runs as cuDNN's" in caplog.text
+    np.testing.assert_allclose(found, reference(data, data, data, np.zeros((20, 20))), atol=3e-3)
 
 
 def test_differentiated_attention_is_left_alone():
