@@ -1,11 +1,12 @@
 """The steps that the gradients of loops and branches share."""
 
 from collections.abc import Collection, Hashable, Sequence
-from typing import Self
+from typing import Any, Self
 
 from samediff.graph import Gradients, SDVariable, Subgraph
 from samediff.graph.autodiff import gradients
 from samediff.graph.body import BodyOp, join_bodies, merge_siblings
+from samediff.graph.operands import graph_of
 from samediff.graph.rewrite import Variables, rewrite
 from samediff.graph.subgraph import parameter
 from samediff.graph.traversal import dependents, shape_deciders, sorted_ops, sorted_variables
@@ -74,16 +75,22 @@ class Recomputed(BodyOp):
     """An op whose gradient stores nothing, and runs `body` again."""
 
     body: Subgraph
+    family: int
+
+    @classmethod
+    def running(cls, body: Subgraph, *operands: SDVariable, **attributes: Any) -> Self:
+        """A node that is the first of its family."""
+        return cls.node(*operands, body=body, family=graph_of(operands)._new_family(), **attributes)
 
     def originals(self, gradient: BodyGradient) -> dict[SDVariable, SDVariable]:
         """Ties the gradient's copies, and gives for each new parameter the output of a sibling."""
         if not (ties := gradient.tie_copies()):
             return {}
-        sibling = self.rebuilt(body=gradient.body.with_outputs(ties))
+        sibling = self.sibling(body=gradient.body.with_outputs(ties))
         return dict(zip(ties.values(), sibling.outputs, strict=True))
 
-    def sibling_key(self) -> Hashable | None:
-        return (self.op_name, self.varying, self.args) if has_nonlinear_rule(self) else None
+    def sibling_key(self) -> Hashable:
+        return self.op_name, self.family, self.args
 
     def merged_with(self, other: Self) -> tuple[Variables, Variables]:
         joined = join_bodies(self.body, other.body, self.body.inputs)

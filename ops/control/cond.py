@@ -166,7 +166,7 @@ class Cond(BodyOp):
         a, b = residuals
         if not a and not b:
             return []
-        return self.rebuilt(
+        return self.sibling(
             if_true=bodies[0].with_outputs([*a, *(Absent.of() for _ in b)]),
             if_false=bodies[1].with_outputs([*(Absent.of() for _ in a), *b]),
         ).outputs

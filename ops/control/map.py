@@ -28,7 +28,7 @@ class Map(Recomputed):
     def around(cls, since: int, sequences: Sequence[Binding], results: Variables) -> Self:
         """Makes a body of the nodes, made after serial number `since`, that use its parameters."""
         (body,), captured = enclose(parameters_of(sequences), results, since=since)
-        return cls.node(*operands_of(sequences), *captured, body=body, sequences=len(sequences))
+        return cls.running(body, *operands_of(sequences), *captured, sequences=len(sequences))
 
     @property
     def varying(self) -> int:
@@ -62,7 +62,7 @@ class Map(Recomputed):
         seeds += [(original, tie) for tie, original in self.originals(gradient).items()]
         pairs = [*seeds, *bindings(self.args, self.body)]
         body = Subgraph(parameters_of(pairs), tuple(gradient.results.values()))
-        backward = Map.node(*operands_of(pairs), body=body, sequences=len(seeds) + n)
+        backward = Map.running(body, *operands_of(pairs), sequences=len(seeds) + n)
         results = (
             g if i < n else g.sum(0)
             for i, g in zip(gradient.results, backward.outputs, strict=True)

@@ -226,7 +226,7 @@ class Scan(BodyOp):
         stored = {inner: sequences[inner] for inner in residuals if inner in sequences}
         computed = {inner: inner for inner in residuals if inner not in sequences}
         if computed := computed | gradient.tie_copies(set(residuals)):
-            sibling = self.rebuilt(body=body.with_outputs([*body.outputs[:n], *computed]))
+            sibling = self.sibling(body=body.with_outputs([*body.outputs[:n], *computed]))
             stored.update(zip(computed.values(), sibling.outputs[n:], strict=True))
         return stored
 

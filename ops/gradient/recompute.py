@@ -84,4 +84,4 @@ def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
     (body,), captured = enclose(
         (), [as_variable(leaf) for leaf in leaves], since=since, keep_all=True
     )
-    return jax.tree.unflatten(structure, Checkpoint.node(*captured, body=body).outputs)
+    return jax.tree.unflatten(structure, Checkpoint.running(body, *captured).outputs)

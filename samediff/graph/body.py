@@ -57,6 +57,13 @@ class BodyOp(DynamicCustomOp):
         """The shape in which a body sees an operand."""
         return operand.shape
 
+    def sibling(self, **bodies: Subgraph) -> Self:
+        """The same computation with other outputs, which belongs wherever this node does."""
+        op = self.rebuilt(self.args, **bodies)
+        for output in op.outputs:
+            output._place = self.outputs[0]._place
+        return op
+
     def sibling_key(self) -> Hashable | None:
         """Equal for nodes that may be the same computation with different outputs."""
         return None
@@ -178,7 +185,11 @@ def _merge_one_round(outputs: Variables) -> dict[SDVariable, SDVariable] | None:
             group.append(op)
     if not redirect:
         return None
-    return translate(outputs, lambda op, args: with_args(op, args).outputs, redirect=redirect)
+    merged = translate(outputs, lambda op, args: with_args(op, args).outputs, redirect=redirect)
+    # A gradient inside a branch may merge nodes outside it, and their stand-ins belong there too.
+    for old, new in (*redirect.items(), *merged.items()):
+        new._place = min(new._place, old._place)
+    return merged
 
 
 def _reads(op: BodyOp, other: BodyOp, redirect: Mapping[SDVariable, SDVariable]) -> bool:

@@ -67,12 +67,14 @@ def enclose(
     """Makes one subgraph for each list of `results`; also gives the outer values that they use.
 
     Of the nodes made after the serial number `since`, those are inside that depend on
-    `parameters` or on a pinned node, or with `keep_all` every one. Each subgraph takes
-    `parameters`, then one parameter per captured value.
+    `parameters` or on a pinned node, or with `keep_all` every one. A node that stands in for an
+    earlier one stays outside with it, so that they can merge. Each subgraph takes `parameters`,
+    then one parameter per captured value.
     """
     everything = [variable for group in results for variable in group]
     ops = sorted_ops(everything, stop=lambda v: v._serial < since)
-    kept = (output for op in ops if keep_all or op.pinned for output in op.outputs)
+    own = (op for op in ops if any(output._place >= since for output in op.outputs))
+    kept = (output for op in own if keep_all or op.pinned for output in op.outputs)
     inside = dependents(ops, [*parameters, *kept])
 
     def is_captured(variable: SDVariable) -> bool:

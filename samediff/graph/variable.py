@@ -60,7 +60,7 @@ class SDVariable:
 
     __slots__ = (
         "__weakref__", "_array", "_frozen", "_index", "_inner", "_is_state", "_known", "_name",
-        "_serial", "_static", "dtype", "kind", "location", "op", "sd", "shape",
+        "_place", "_serial", "_static", "dtype", "kind", "location", "op", "sd", "shape",
     )  # fmt: skip
 
     def __init__(
@@ -77,6 +77,7 @@ class SDVariable:
         self.op: DynamicCustomOp | None = None
         self._index = 0  # which of the op's outputs this is
         self._serial = next_serial()
+        self._place = self._serial  # for what stands in for a variable, that one's; see `enclose`
         # A partial gathers a value that training keeps spread over several devices.
         self._array: AnyArray | functools.partial[HostArray] | None = None
         self._frozen = self._is_state = False

@@ -85,6 +85,21 @@ def test_a_clip_makes_a_checkpoint_store_no_more(sd, how):
     assert plain and outputs_of_forward_pass(lambda x: sd.gradient.clip_by_norm(x, 1)) == plain
 
 
+def test_two_checkpoints_on_the_same_inputs_are_not_siblings(sd):
+    x, w = sd.placeholder("x", (4,)), sd.var("w", normal(4, seed=1) * 1.5)
+
+    def block():
+        return sd.math.sin(sd.gradient.clip_by_value(x * w, -0.3, 0.3) * 2)
+
+    def second_derivative(run):
+        y = run(block)
+        slope = sd.cond(x[0] < 99, lambda: sd.grad(y * y * w + run(block) * y, x), lambda: x)
+        return sd.grad(5 * slope * slope + slope * x + y, w)
+
+    found, plain = map(second_derivative, (sd.gradient.checkpoint, lambda block: block()))
+    assert_allclose(*sd.output({x: normal(4)}, found, plain).values(), rtol=1e-4)
+
+
 def test_training_clips_each_use_of_a_weight_apart(sd):
     w, x = sd.var("w", 0.0), sd.placeholder("x", ("batch",))
     a, b = (sd.gradient.clip_by_value(w, -1, 1) for _ in range(2))

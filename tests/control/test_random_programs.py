@@ -128,7 +128,8 @@ def torch_grad(y, sources):
     return torch.autograd.grad(y.sum(), sources, create_graph=True, materialize_grads=True)
 
 
-def check_derivatives(program, seed, dim, order):
+def check_derivatives(program, seed, dim, order, place="outside"):
+    """The gradients are taken in `place`, which leaves the program itself outside."""
     start, weight = normal(2, seed=seed), normal(2, seed=seed + 100)
 
     def derivatives(y, x, w, grad):
@@ -137,9 +138,17 @@ def check_derivatives(program, seed, dim, order):
             found += grad(found[-2] * found[-1] + found[-1] * x, [x, w])
         return found
 
+    def placed_grad(y, sources):
+        def grad():
+            return sd.grad(y, sources)
+
+        if place == "branch":
+            return sd.cond(x[0] < 99, grad, lambda: sources)
+        return sd.gradient.checkpoint(grad) if place == "checkpoint" else grad()
+
     sd = SameDiff(dtype="float64")
     x, w = sd.placeholder("x", (dim,)), sd.var("w", weight)
-    found = sd.output({x: start}, derivatives(as_graph(sd, program, x, w), x, w, sd.grad))
+    found = sd.output({x: start}, derivatives(as_graph(sd, program, x, w), x, w, placed_grad))
     x, w = (torch.tensor(value, requires_grad=True) for value in (start, weight))
     expected = derivatives(unrolled(program, x, w), x, w, torch_grad)
     for ours, theirs in zip(found.values(), expected, strict=True):
@@ -177,6 +186,23 @@ CLIP = ("clip",)
 def test_a_clip_is_neither_copied_nor_merged(program, seed, order):
     """The sum of two clipped gradients is not the clipped sum."""
     check_derivatives(program, seed, 2, order)
+
+
+@pytest.mark.parametrize("place", ["branch", "checkpoint"])
+@pytest.mark.parametrize(
+    ("program", "seed"),
+    [
+        (("checkpoint", CLIP), 0),
+        (("cond", CLIP, CLIP), 0),
+        (("scan", CLIP, False, False), 27),
+        (("scan", CLIP, False, True), 27),
+        (("while", CLIP, 1), 6),
+        (("loop", CLIP, True, True), 42),
+    ],
+    ids=str,
+)
+def test_a_gradient_inside_a_body_does_not_copy_an_outer_clip(program, seed, place):
+    check_derivatives(program, seed, 2, 3, place)
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])
