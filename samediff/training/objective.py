@@ -38,7 +38,7 @@ class Objective:
         ops = list(nested_ops(program.outputs))
         tracked = dict.fromkeys(sd[op.state] for op in ops if isinstance(op, TrackAverage))
         self.statistics = [x for x in tracked if x.kind is VariableType.VARIABLE and not x._frozen]
-        self.may_be_scaled = not any(map(has_nonlinear_rule, ops))
+        self.may_be_scaled = not any(map(has_nonlinear_rule, sorted_ops(program.outputs)))
         if not self.weights:
             raise SameDiffError(
                 "No gradient reaches a trainable variable. Ask sd.explain_gradient(loss, w) why."

@@ -93,7 +93,6 @@ def test_merged_projections_are_read_in_place():
 
 def test_a_jax_without_triton_gets_the_fallback(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, TRITON, None)
-    monkeypatch.delattr(TRITON, raising=False)
     sd, data = SameDiff(dtype="float16"), normal(1, 20, 2, 32).astype("float16")
     x = sd.placeholder("x", data.shape)
     with caplog.at_level(logging.INFO, "samediff"):
