@@ -13,10 +13,11 @@ from samediff.graph.forward import Derivative, Linearisation, Tangents, add_tang
 from samediff.graph.rewrite import Variables
 from samediff.graph.subgraph import parameter
 from samediff.graph.traversal import sorted_ops, sorted_variables
-from samediff.ops.array import arange, broadcast_to, one_hot, size
+from samediff.ops.array import arange, broadcast_to, one_hot, ones_like, size
 from samediff.ops.array.sizes import dims_of
 from samediff.ops.checks import Check
 from samediff.ops.control.map import Map
+from samediff.ops.elementwise import Elementwise
 from samediff.ops.gradient.mixing import check_rows, mixes
 from samediff.ops.gradient.results import OneOrList, derived, floats, or_zeros
 
@@ -79,7 +80,12 @@ class _Pass:
             return v in self._moving and v.op is not op
 
         since, sloped = next_serial(), [x for x in op.args if x in self.slopes]
-        inner = {x: parameter(x) for x in sloped if x in derivative.reads}
+        has_factors = self._has_factors(op)
+        inner = {
+            x: ones_like(x) if has_factors else parameter(x)
+            for x in sloped
+            if x in derivative.reads
+        }
         if not inner or not (first := derivative.push(inner)):
             return
         results = merge_siblings([*first.values()])[0] if op.bodies else [*first.values()]
@@ -90,7 +96,17 @@ class _Pass:
         pushed = again.push((v, inner[v]) for v in read if v in inner)
         second = {y: pushed[t] for y, t in zip(first, results, strict=True) if t in pushed}
         pairs = [(self.slopes[x], each) for x, each in inner.items()]
-        stacks = Map.around(since, pairs, [*results, *second.values()]).outputs
+        if has_factors:
+            ((slopes, _),) = pairs
+            stacks = [factor * slopes for factor in results]
+            totals = [factor * (slopes * slopes).sum(0) for factor in second.values()]
+        else:
+            stacks = list(Map.around(since, pairs, [*results, *second.values()]).outputs)
+            totals = [stack.sum(0) for stack in stacks[len(first) :]]
         self.slopes.update(zip(first, stacks, strict=False))
-        totals = (stack.sum(0) for stack in stacks[len(first) :])
         add_tangents(self.laplacians, zip(second, totals, strict=True))
+
+    def _has_factors(self, op: DynamicCustomOp) -> bool:
+        """Whether `f′` and `f″` are one number for each element, and so the same for all slopes."""
+        moving = self._moving.intersection(op.args)
+        return isinstance(op, Elementwise) and [x.ndim for x in moving] == [op.outputs[0].ndim]

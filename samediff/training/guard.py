@@ -29,16 +29,23 @@ def to_inspect(groups: Sequence[Sequence[str]], weights: dict[str, jax.Array]) -
     return {min(names, key=lambda name: sizes[name] or math.inf) for names in groups if names}
 
 
-def any_not_finite(arrays: Iterable[jax.Array], target: Target, squared: bool) -> jax.Array:
-    """A NaN or an infinity survives a sum. With `squared`, a square that overflows counts too."""
-    wide = (x.astype(at_least_float32(x.dtype)) for x in arrays)
-    return ~jnp.isfinite(_total((x * (x if squared else 2.0**-40) for x in wide), target))
+def inspect(
+    gradients: Iterable[jax.Array], squared: bool, new: Any, old: Any, target: Target
+) -> tuple[jax.Array, jax.Array]:
+    """Whether a gradient, or with `squared` its square, is not finite; if none, `any_ruined`.
+
+    One sum answers both, so that each gradient is read once.
+    """
+    wide = (x.astype(at_least_float32(x.dtype)) for x in gradients)
+    are_finite = (jnp.isfinite(x * x if squared else x) for x in wide)
+    marks = [jnp.where(each, jnp.float32(0), jnp.nan) for each in are_finite]
+    total = _total(marks + _ruins(new, old), target)
+    return jnp.isnan(total), total > 0
 
 
 def any_ruined(new: Any, old: Any, target: Target) -> jax.Array:
     """Whether an element has ceased to be finite."""
-    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
-    return _total((_is_ruined(*pair).astype(jnp.float32) for pair in pairs), target) > 0
+    return _total(_ruins(new, old), target) > 0
 
 
 def unless_ruined(new: Any, old: Any) -> Any:
@@ -73,6 +80,11 @@ class Update:
             lambda: finish(self.result if is_kept else compute(*self._inputs), old),
             lambda: old,
         )
+
+
+def _ruins(new: Any, old: Any) -> list[jax.Array]:
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+    return [_is_ruined(*pair).astype(jnp.float32) for pair in pairs]
 
 
 def _is_ruined(new: jax.Array, old: jax.Array) -> jax.Array:

@@ -167,10 +167,7 @@ class Step:
 
         # A square that overflows would ruin a moment that is not inspected.
         squared = len(names) < len(gradients) and not (config.clip_norm or config.clip_value)
-        return (
-            guard.any_not_finite(gradients.values(), self.target, squared),
-            guard.any_ruined(seen(*new), seen(*old), self.target),
-        )
+        return guard.inspect(gradients.values(), squared, seen(*new), seen(*old), self.target)
 
     def _with_weights(
         self, values: dict[SDVariable, Any], weights: NamedArrays
