@@ -36,6 +36,8 @@ class LogDeterminant(MatrixOp):
     op_name, tensorflow_name = "slogdet", "LogMatrixDeterminant"
 
     def compute(self, x: jax.Array) -> list[jax.Array]:
+        if x.shape[-1] == 2:  # JAX would multiply this size out, which may overflow
+            x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, 1)] * 2).at[..., 2, 2].set(1)
         return list(jnp.linalg.slogdet(x))
 
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:

@@ -1,7 +1,8 @@
 """Turns users' data into arrays of a given dtype, refusing casts that lose meaning."""
 
 import sys
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import ml_dtypes
@@ -120,6 +121,12 @@ def host_copy(data: Any, dtype: DType | None, default_float: DType, what: str) -
     result = np.array(as_array(array, dtype, what), order="C")
     result.flags.writeable = False
     return result
+
+
+class Packed(NamedTuple):
+    """The arrays of several variables, kept as one. `cut` gives each its own, and does so once."""
+
+    cut: Callable[[], Mapping[Any, jax.Array]]
 
 
 def to_device(array: AnyArray) -> jax.Array:

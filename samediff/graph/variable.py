@@ -13,7 +13,7 @@ import numpy as np
 
 from samediff.errors import SameDiffError
 from samediff.graph.context import Location, next_serial
-from samediff.graph.data import AnyArray, host_copy, to_device
+from samediff.graph.data import AnyArray, Packed, host_copy, to_device
 from samediff.graph.java_names import advice
 from samediff.graph.types import FLOATS, DType, DTypeLike, HostArray, Shape, describe_type
 from samediff.tables import Table
@@ -81,7 +81,7 @@ class SDVariable:
         self._serial = next_serial()
         self._place = self._serial  # for what stands in for a variable, that one's; see `enclose`
         # A partial gathers a value that training keeps spread over several devices.
-        self._array: AnyArray | functools.partial[HostArray] | None = None
+        self._array: AnyArray | Packed | functools.partial[HostArray] | None = None
         self._frozen = self._is_state = False
         self._inner = False  # depends on the parameters of a loop body
         self._static = kind is VariableType.CONSTANT  # follows from constants and shapes alone
@@ -121,16 +121,21 @@ class SDVariable:
         self._array = array
 
     def _stored(self) -> AnyArray:
-        if isinstance(self._array, functools.partial):
-            self._array = self._array()
-        if self._array is None:
+        array = self._array
+        if isinstance(array, Packed):
+            return array.cut()[self]
+        if isinstance(array, functools.partial):
+            array = self._array = array()
+        if array is None:
             raise SameDiffError(
                 f"{self.name!r} is of kind {self.kind.name} and holds no value. Use eval(feeds)."
             )
-        return self._array
+        return array
 
     def _on_device(self) -> jax.Array:
         array = self._array
+        if isinstance(array, Packed):
+            return array.cut()[self]
         if array is None or isinstance(array, (np.ndarray, functools.partial)):
             array = self._array = to_device(self._stored())
         return array
@@ -168,7 +173,7 @@ class SDVariable:
         return self._convert(VariableType.VARIABLE)
 
     def _convert(self, kind: VariableType) -> SDVariable:
-        self._stored()
+        self._array = self._stored()
         self.kind, self._static, self._known = kind, kind is VariableType.CONSTANT, None
         self.sd._changed()
         return self

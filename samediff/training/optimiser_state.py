@@ -1,6 +1,6 @@
 """The optimiser's state, kept slot by slot so that it outlives changes to what is trained."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -18,22 +18,24 @@ from samediff.storage.documents import typed
 from samediff.storage.graphs import unused_name
 from samediff.training.config import TrainingConfig
 from samediff.training.optimiser import AVERAGE, Optimiser, Slot
+from samediff.training.packing import Packing
 from samediff.training.placement import Placement, gather
 from samediff.training.update_rule import is_setting
 
 
 class OptimiserState:
-    """`arrays` is the state in use. That of other slots, such as frozen variables', waits."""
+    """`arrays` is the state in use, packed. That of other slots, such as frozen ones, waits."""
 
     def __init__(self) -> None:
         self.arrays: list[jax.Array] = []
+        self.packing = Packing()
         self._slots: list[Slot] = []
         self._waiting: dict[Slot, AnyArray] = {}
         self._trained: dict[SDVariable, None] = {}  # every variable that it has served
 
     def entries(self) -> dict[Slot, AnyArray]:
         """All that it holds."""
-        return self._waiting | dict(zip(self._slots, self.arrays, strict=True))
+        return self._waiting | dict(zip(self._slots, self.packing.unpack(self.arrays), strict=True))
 
     def averages(self) -> dict[SDVariable, AnyArray]:
         """The moving average of each weight that has one, unless it is now a constant or ruled."""
@@ -80,7 +82,8 @@ class OptimiserState:
             executable = xla.lower(initial, arguments, placement.target, options, layout).compile()
             found |= zip(new, executable.start(arguments).outputs, strict=True)
         result = type(self)()
-        result.arrays, result._slots = [found[i] for i in range(len(types))], optimiser.slots
+        result.packing, result._slots = Packing.of(types, placement), optimiser.slots
+        result.arrays = result.packing.pack([found[i] for i in range(len(types))])
         result._waiting, result._trained = entries, self._trained | dict.fromkeys(variables)
         return result
 
@@ -88,15 +91,11 @@ class OptimiserState:
         """Frees the state of the variables that are no longer in their graph."""
         self._trained = {x: None for x in self._trained if x.sd._names.lists(x)}
         kept = {None, *self._trained}
-        entries = {slot: array for slot, array in self.entries().items() if slot.variable in kept}
-        self._waiting, self._slots, self.arrays = entries, [], []
+        self._keep(lambda slot: slot.variable in kept)
 
     def forget_settings(self) -> None:
         """Drops the arguments that an optimiser keeps in its state, so that a new one's count."""
-        entries = {
-            slot: array for slot, array in self.entries().items() if not is_setting(slot.path)
-        }
-        self._waiting, self._slots, self.arrays = entries, [], []
+        self._keep(lambda slot: not is_setting(slot.path))
 
     def on_host(self) -> Self:
         """The same state, gathered from the devices."""
@@ -143,6 +142,10 @@ class OptimiserState:
             result._waiting[slot] = tensors[tensor]
         result._share_out_tally()
         return result
+
+    def _keep(self, is_kept: Callable[[Slot], bool]) -> None:
+        self._waiting = {slot: array for slot, array in self.entries().items() if is_kept(slot)}
+        self._slots, self.arrays, self.packing = [], [], Packing()
 
     def _share_out_tally(self) -> None:
         """Format version 1 has one tally of accumulated steps for all variables, without losses."""

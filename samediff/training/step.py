@@ -23,6 +23,7 @@ from samediff.training.ledger import (
 )
 from samediff.training.objective import Differentiated
 from samediff.training.optimiser import Optimiser
+from samediff.training.packing import Packing
 from samediff.training.placement import Placement
 from samediff.training.update_rule import NamedArrays
 
@@ -38,7 +39,7 @@ class StepFeeds(NamedTuple):
 
 
 class StepState(NamedTuple):
-    """The state of a step's `Arguments` and `Results`."""
+    """The state of a step's `Arguments` and `Results`. Each list has its own `Packing`."""
 
     variables: list[Any]  # the weights, then those that have a rule
     slots: list[Any]
@@ -59,10 +60,11 @@ class Step:
         placement: Placement,
         example: Arguments,
         chunking: Chunking,
+        packings: tuple[Packing, Packing],
     ) -> None:
         self.program, self.optimiser = program, optimiser
         self.target, self.options = program.compilation.target, program.compilation.options
-        self.chunking = chunking
+        self.chunking, self._packings = chunking, packings
         self.variables = [*program.objective.weights, *program.objective.updated]
         self._whole = placement.whole_sharding()
         shardings = [[placement.state_sharding(x.shape) for x in each] for each in example.state]
@@ -91,16 +93,17 @@ class Step:
 
     def _fault(self, arguments: Arguments) -> Results:
         feeds, (variables, fixed) = StepFeeds(*arguments.feeds), arguments.weights
+        variables = self._packings[0].unpack(variables)
         values = self._values(variables, fixed, feeds.batch, Ledger.unpack(feeds.ledger))
         return Results((), fault=self.program.fault(values))
 
     def _run(self, arguments: Arguments) -> Results:
         (ledger, tally, feeds, rows), fixed = arguments.feeds, arguments.weights
         start = Ledger.unpack(ledger).with_tally_of(Ledger.unpack(tally))
-        state = (*arguments.state, start.pack())
+        state = (*map(Packing.unpack, self._packings, arguments.state), start.pack())
         if rows is None:
             state, loss, taps = self._advance(state, fixed, feeds, True)
-            return Results([state[2], loss, taps], StepState(*state[:2]))
+            return Results([state[2], loss, taps], self._packed(state))
 
         def advance(carry: Any, numbers: jax.Array) -> Any:
             state, stacks = carry
@@ -111,7 +114,10 @@ class Step:
 
         stacks = [jnp.zeros((len(rows), *x.shape), x.dtype) for x in self.program.parts.taps]
         state, stacks = self.chunking.loop(advance, (state, stacks), rows)
-        return Results([state[2], None, stacks], StepState(*state[:2]))
+        return Results([state[2], None, stacks], self._packed(state))
+
+    def _packed(self, state: Any) -> StepState:
+        return StepState(*map(Packing.pack, self._packings, state))
 
     def _advance(
         self, state: Any, fixed: Any, feeds: Any, is_wanted: Any

@@ -40,6 +40,7 @@ from samediff.training.ledger import (
 from samediff.training.objective import Differentiated, Objective, Taps
 from samediff.training.optimiser import Optimiser
 from samediff.training.optimiser_state import OptimiserState
+from samediff.training.packing import PackedVariables
 from samediff.training.placement import Placement, placement_for
 from samediff.training.step import Step, StepFeeds, StepState
 
@@ -135,6 +136,7 @@ class Trainer:
         self._objectives: BoundedCache[Objective] = BoundedCache(size)
         self._optimisers: BoundedCache[Optimiser] = BoundedCache(size)
         self._arranged_for: Optimiser | None = None  # whose slots `optimiser_state.arrays` are
+        self._variables: BoundedCache[PackedVariables] = BoundedCache(size)
         self._programs: BoundedCache[Differentiated] = BoundedCache(size)
         self._steps: BoundedCache[Step] = BoundedCache(size)
         self.logged_means: dict[SDVariable, SDVariable] = {}
@@ -237,23 +239,27 @@ class Trainer:
             self._blank = self._upload(Ledger())
         if self._ledger is None:
             self._ledger, self._starts_epoch = self._upload(self.position), False
-        variables = objective.weights + objective.updated
+        changed = (*objective.weights, *objective.updated)
+        variables = self._variables.get(changed) or self._variables.fill(
+            changed, lambda: PackedVariables(changed, placement)
+        )
         tally = self._blank if self._starts_epoch else self._ledger
         arguments = Arguments(
             StepFeeds(self._ledger, tally, placement.batch(feeds), rows),
             placement.read(program.fixed),
-            StepState(placement.read(variables), self.optimiser_state.arrays),
+            StepState(variables.read(), self.optimiser_state.arrays),
         )
         key = program if rows is None else (program, chunking, *(x.shape for x in feeds))
+        packings = variables.packing, self.optimiser_state.packing
         step = self._steps.get(key) or self._steps.fill(
-            key, lambda: Step(program, optimiser, placement, arguments, chunking)
+            key, lambda: Step(program, optimiser, placement, arguments, chunking, packings)
         )
         try:
             fault = step.check(arguments) if check_first else None
             with uninterrupted():
                 (ledger, loss, taps), state, _ = step.executable.start(arguments)
                 arrays, self.optimiser_state.arrays = state
-                placement.write(variables, arrays)
+                variables.write(arrays)
                 self._pending.append((ledger, None))
                 self._ledger, self._starts_epoch = ledger, False
                 self.sd._step._array = self._step_count

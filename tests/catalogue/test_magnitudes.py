@@ -22,8 +22,10 @@ LIMITS = {
     "image.hsv_to_rgb": 1,
     "loss.log_loss": 1,
     # The case's own function squares its input.
-    "gradient.checkpoint": 2.0**55,
+    **dict.fromkeys(["gradient.checkpoint", "gradient.clipped_sum"], 2.0**55),
 }
+# These say so, in float64 too, when an input is too large for them.
+REFUSALS = {"linalg.expm": "too large for expm", "math.quantile": "q must be from 0 to 1"}
 EPSILON, LARGEST, SMALLEST = 2.0**-23, 2.0**120, 2.0**-120
 
 
@@ -93,7 +95,16 @@ def test_values_and_gradients(name):
                 with np.errstate(all="ignore"):
                     check_at(narrow, wide, feeds, case.options.get("order", 2))
             except (AssertionError, SameDiffError) as error:
+                if scale > 1 and name in REFUSALS and REFUSALS[name] in str(error):
+                    continue
                 failures.append(f"{key} at 2^{np.log2(scale):.0f}: {str(error).splitlines()[0]}")
         assert not failures, " | ".join(failures)
 
     check()
+
+
+@pytest.mark.parametrize("first, second", [(1e25, 1e25), (1e-25, 1e-25), (1e25, 1e-25)])
+def test_the_log_determinant_of_a_two_by_two_beyond_the_range_of_its_determinant(sd, first, second):
+    matrix = np.array([[1, 2], [3, 4]]) * [first, second]
+    found = [y.eval() for y in sd.linalg.slogdet(sd.var("x", matrix.astype("float32")))]
+    np.testing.assert_allclose(found, np.linalg.slogdet(matrix), atol=1e-4)

@@ -154,7 +154,7 @@ case(
 
 
 def clipped_rows(w, xs):
-    rows = np.cos(xs @ w)[:, None] * xs
+    rows = xs / np.hypot(1, xs @ w)[:, None]
     return (rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1)).sum(0)
 
 
@@ -162,7 +162,7 @@ case(
     "gradient.clipped_sum",
     clipped_rows,
     sequences,
-    lambda sd, w, xs: sd.gradient.clipped_sum(sd.math.sin(xs @ w).sum(), w, 1.0, [xs]),
+    lambda sd, w, xs: sd.gradient.clipped_sum(sd.math.arcsinh(xs @ w).sum(), w, 1.0, [xs]),
 )
 case("print", np.asarray, floats(), lambda sd, x: sd.print(x, "x"))
 
