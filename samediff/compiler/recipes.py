@@ -79,8 +79,8 @@ EVALUATION: Sequence[Stage] = (FUSE, _ARRANGE, *_FINISH)
 
 def serving(dtype: DType) -> Sequence[Stage]:
     """An engine's stages. Its constants fold along with its weights, and so not here."""
-    split, copy = passes("split_products"), passes("copy_results")
-    return FUSE, _ARRANGE, split, precision(dtype), _SCHEDULE, selection(in_engine=True), copy
+    split = passes("split_products")
+    return FUSE, _ARRANGE, split, precision(dtype), _SCHEDULE, selection(in_engine=True)
 
 
 def training(dtype: DType, differentiate: Stage) -> Sequence[Stage]:

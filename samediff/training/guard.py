@@ -13,7 +13,7 @@ from samediff.compiler.xla import primitives
 from samediff.graph.types import at_least_float32
 
 # Looking at a whole update before storing it made BERT's step a quarter slower.
-MOST_ELEMENTS_TO_INSPECT, MOST_VARIABLES_TO_INSPECT = 2**22, 32
+MOST_ELEMENTS_TO_INSPECT, MOST_VARIABLES_TO_INSPECT = 2**20, 32
 # On a CPU, an update with none of these is cheaper to compute again than to keep.
 _COSTLY = ("conv_general_dilated", "dot_general", "scan", "sort", "svd", "while")
 

@@ -257,15 +257,3 @@ def test_a_large_packed_projection_is_three_products(batch, products):
     sd.compiler_options = CompilerOptions(disabled_passes=PASS_NAMES)
     found = engine.create_execution_context().execute(feeds)[y.name]
     np.testing.assert_allclose(found, y.eval(feeds), atol=1e-4)
-
-
-@pytest.mark.parametrize("rows, is_copied", [(4, True), (2**21, False)])
-def test_an_engine_copies_a_small_result_of_a_product(sd, rows, is_copied):
-    w = np.array([[1, 2], [-0.0, np.inf]], "float32")
-    y = (sd.placeholder("x", (rows, 2)) @ sd.var("w", w)).rename("y")
-    x = normal(rows, 2).astype("float32")
-    with compiling_for(T4):
-        engine = sd.build_engine([y])
-        found = engine.create_execution_context().execute({"x": x})["y"]
-        assert any("copy" in layer.ops for layer in engine.inspect().layers) == is_copied
-    np.testing.assert_array_equal(found, x @ w)

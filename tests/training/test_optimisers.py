@@ -37,6 +37,7 @@ ARGUMENTS = {
     "measures": {"norm": optax.tree.norm},
     "noise_multiplier": 0.0,
     "param_labels": {"kernel": "a", "bias": "b"},
+    "seed": 0,
     "should_transform_fn": lambda step, **_: step != 1,
     "slow_step_size": 0.5,
     "step_size": -0.1,

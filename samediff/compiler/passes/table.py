@@ -18,7 +18,6 @@ from samediff.compiler.passes.loops import defer_sums, hoist_from_loops, sink_fr
 from samediff.compiler.passes.pointwise import patch_products, pointwise_products
 from samediff.compiler.passes.pooling import gather_pool_gradients, pool_early
 from samediff.compiler.passes.products import merge_products, split_products
-from samediff.compiler.passes.results import copy_results
 from samediff.compiler.passes.strides import fold_strides
 from samediff.compiler.passes.sums import split_column_sums
 from samediff.compiler.passes.unrolling import unroll_loops
@@ -82,7 +81,6 @@ _OCCASIONAL: dict[str, TargetedPass] = {
     # The backward pass gains from one product in place of several, whatever their size.
     "merge_large_products": lambda outputs, job: merge_products(outputs, job.target, math.inf),
     "split_products": _on_cuda(split_products),
-    "copy_results": _on_cuda(copy_results),
     "fold_constants": _always(fold_constants),
 }
 PASSES = CLEANUP | FUSIONS | LAYOUT | SCHEDULE | _OCCASIONAL
