@@ -54,8 +54,17 @@ RESEARCH: Workloads = {
     "laplacian": ("derivatives", {"job": "laplacian"}),
     "clipped-sum": ("derivatives", {"job": "clipped_sum"}),
 }
-WORKLOADS = PUBLIC_MODELS | PUBLIC_TRAINING | OWN | RESEARCH
-GROUPS = {"public": [*PUBLIC_MODELS, *PUBLIC_TRAINING], "own": [*OWN], "research": [*RESEARCH]}
+LOOPS: Workloads = {
+    **{name: ("recurrences", {"name": name}) for name in ("elementwise", "rnn", "lorenz")},
+    "gru": ("gru", {"name": "gru"}),
+}
+WORKLOADS = PUBLIC_MODELS | PUBLIC_TRAINING | OWN | RESEARCH | LOOPS
+GROUPS = {
+    "public": [*PUBLIC_MODELS, *PUBLIC_TRAINING],
+    "own": [*OWN],
+    "research": [*RESEARCH],
+    "loops": [*LOOPS],
+}
 SIDES = ("samediff", "jax", "torch")
 TOLERANCE = 2e-2  # of the result's norm; the sides round 16-bit values at different points
 

@@ -54,7 +54,8 @@ def describe_setup() -> str:
 def _source_digest() -> str:
     """Of the library's text, since an upgrade may keep the files' times."""
     folders = {*map(Path, SOURCE_FOLDERS), Path(SOURCE_FOLDERS[0], "ops")}
-    sources = {path.resolve() for folder in folders for path in folder.rglob("*.py")}
+    paths = (path for each in folders for kind in ("*.py", "*.cu*") for path in each.rglob(kind))
+    sources = {path.resolve() for path in paths}
     digests = sorted(hashlib.sha256(path.read_bytes()).digest() for path in sources)
     return hashlib.sha256(b"".join(digests)).hexdigest()
 

@@ -162,6 +162,14 @@ def test_an_optimiser_steps_as_in_optax_or_is_refused(sd, name):
             assert_allclose(sd[key].value, value, rtol=2e-4, atol=2e-5, equal_nan=False)
 
 
+def test_dpsgd_does_not_take_a_weights_axis_for_the_batch(sd):
+    w = sd.var("w", [0.0, 0, 0])
+    sd.set_loss_variables((w * [1.0, 2, 3]).sum())
+    sd.set_training_config(TrainingConfig(OPTIMISERS["dpsgd"]()))
+    with pytest.raises(SameDiffError, match="each example's gradient"):
+        sd.train_step()
+
+
 def parabola(**settings):
     sd = SameDiff()
     sd.set_loss_variables((sd.var("w", 1.0) - 1) ** 2)

@@ -34,6 +34,15 @@ def test_a_kernel_runs_on_each_shard(start_worker):
 
 
 @pytest.mark.slow
+def test_a_loops_kernel_runs_on_each_shard(start_worker):
+    (alone, _), *others = found = result_of(start_worker("sharded_loops", devices=4))
+    # Six rows do not divide over four devices, so there each takes them all.
+    assert [blocks for _, blocks in found] == [[6, 6], [3, 3], [6, 6]]
+    for losses, _ in others:
+        np.testing.assert_allclose(losses, alone, rtol=1e-5)
+
+
+@pytest.mark.slow
 def test_two_processes_agree_with_one_device(start_worker, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

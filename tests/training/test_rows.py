@@ -9,17 +9,17 @@ from samediff import SameDiffError, TrainingConfig
 from tests.compiler.support import normal
 
 
-def graph_network(sd, nodes):
+def graph_network(sd, nodes, count=300):
     x = sd.placeholder("x", (nodes, 3))
     y = sd.layers.dense(sd.placeholder("links", (nodes, nodes)) @ x, 1)
     sd.set_loss_variables(((y - x[:, :1]) ** 2).mean())
     sd.set_training_config(TrainingConfig(optax.sgd(0.0)))
-    return {"x": normal(300, 3), "links": normal(300, 300)}
+    return {"x": normal(count, 3), "links": normal(count, count)}
 
 
-@pytest.mark.parametrize("nodes", ["n", "batch", 300])
-def test_an_adjacency_matrix_is_not_shuffled(sd, nodes):
-    data = graph_network(sd, nodes)
+@pytest.mark.parametrize("nodes, count", [("n", 6), ("n", 300), ("batch", 300), (300, 300)])
+def test_an_adjacency_matrix_is_not_shuffled(sd, nodes, count):
+    data = graph_network(sd, nodes, count)
     assert sd.fit(data, 3).loss == pytest.approx([sd.evaluate(data)["loss"]] * 3, rel=1e-5)
 
 

@@ -66,6 +66,14 @@ def sharded_kernels():
         return [train_attention(data_parallel=count) for count in (1, 2, 4)]
 
 
+def sharded_loops():
+    from tests.compiler.host_cuda import running_kernels
+    from tests.compiler.test_loop_kernels import train_gru
+
+    with running_kernels():
+        return [train_gru(data_parallel=count) for count in (1, 2, 4)]
+
+
 def processes(folder, port, index):
     address = f"127.0.0.1:{port}"
     # JAX has no option for where collectives listen, and would use the machine's public address.

@@ -43,6 +43,9 @@ class _Selection:
         def choose(old: DynamicCustomOp, args: Variables) -> Variables:
             op = with_args(old, args)
             if isinstance(op, BodyOp):
+                site = Site(self.job.target, is_mapped, frozenset(), self.constant)
+                if self.has_kernels(op) and (whole := self.first_that_takes(op, site)):
+                    return whole.outputs
                 for body in op.bodies.values():
                     self.captured.update(
                         list(zip(body.inputs, op.operands, strict=True))[op.varying :]
@@ -50,7 +53,7 @@ class _Selection:
                 inside = functools.partial(self.apply, is_mapped=is_mapped or isinstance(op, Map))
                 return map_bodies(op, inside).outputs
             forward = _forward(op)
-            if not any(isinstance(forward, kernel.implements) for kernel in self.kernels):
+            if not self.has_kernels(forward):
                 return op.outputs
             if (key := _identity(old)) not in chosen:
                 site = Site(self.job.target, is_mapped, wanted.get(key, frozenset()), self.constant)
@@ -65,6 +68,9 @@ class _Selection:
             return [found.get(i, unread) for i, unread in pairs]
 
         return transform(outputs, choose)
+
+    def has_kernels(self, op: DynamicCustomOp) -> bool:
+        return any(isinstance(op, kernel.implements) for kernel in self.kernels)
 
     def first_that_takes(self, op: DynamicCustomOp, site: Site) -> Kernel | None:
         refusals: list[str] = []

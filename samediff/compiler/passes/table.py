@@ -14,7 +14,8 @@ from samediff.compiler.job import Job
 from samediff.compiler.passes.cleanup import drop_gradient_control, prune
 from samediff.compiler.passes.constants import fold_constants
 from samediff.compiler.passes.layout import channels_last, kernels_last
-from samediff.compiler.passes.loops import defer_sums, hoist_from_loops, sink_from_loops
+from samediff.compiler.passes.loop_sums import defer_sums, sum_after_loops
+from samediff.compiler.passes.loops import hoist_from_loops, sink_from_loops
 from samediff.compiler.passes.pointwise import patch_products, pointwise_products
 from samediff.compiler.passes.pooling import gather_pool_gradients, pool_early
 from samediff.compiler.passes.products import merge_products, split_products
@@ -64,6 +65,7 @@ LAYOUT: dict[str, TargetedPass] = {
 }
 SCHEDULE: dict[str, TargetedPass] = {
     "defer_sums": _always(everywhere(defer_sums)),
+    "sum_after_loops": _on_cuda(everywhere(sum_after_loops)),
     "sink_from_loops": _always(everywhere(sink_from_loops)),
     "hoist_from_loops": _always(everywhere(hoist_from_loops)),
     "prune_loops": _always(prune),

@@ -1,0 +1,1 @@
+"""Kernels in CUDA C++, compiled at run time and launched by XLA."""

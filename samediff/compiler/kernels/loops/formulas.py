@@ -1,0 +1,162 @@
+"""A loop's body as formulas for single elements."""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from samediff.compiler.kernels.kernel import Refusal
+from samediff.graph import DType
+
+Dims = tuple[int, ...]
+
+# How each dtype lies in memory, and what computes on it.
+_C_TYPES = {
+    "bool": ("boolean", "bool"),
+    "int32": ("int", "int"),
+    "int64": ("int64", "int64"),
+    "float16": ("float16", "float"),
+    "bfloat16": ("bfloat16", "float"),
+    "float32": ("float", "float"),
+    "float64": ("double", "double"),
+}
+
+
+class Kind(enum.Enum):
+    """Where a value's elements come from."""
+
+    CARRY = enum.auto()
+    SLICE = enum.auto()  # of a sequence
+    FIXED = enum.auto()  # an input that is the same in every trip
+    FORMULA = enum.auto()
+    IOTA = enum.auto()  # the index along `axis`
+    JOIN = enum.auto()  # its reads, end to end along `axis`
+    FOLD = enum.auto()  # a reduction or a product, over the `folded` dims
+
+
+class Index(NamedTuple):
+    """The place along one axis: (offset + Σ stride × the reader's index on an axis) // divisor."""
+
+    strides: tuple[tuple[int, int], ...] = ()  # pairs of the reader's axis and its stride
+    offset: int = 0
+    divisor: int = 1
+    wraps: bool = False  # whether it is then taken modulo the axis's size
+
+
+class Read(NamedTuple):
+    """One element of another value."""
+
+    value: "Value"
+    indices: tuple[Index, ...]
+
+
+@dataclass(eq=False)
+class Value:
+    """An array in one trip.
+
+    Attributes:
+        formula: C++ with a field for each read. That of a fold has one before them, for its total.
+        start: C++ for a fold's total before its first element.
+        merge: C++ for two of a fold's totals as one.
+    """
+
+    kind: Kind
+    shape: Dims
+    dtype: DType
+    reads: Sequence[Read] = ()
+    formula: str = "{0}"
+    axis: int = 0
+    folded: Dims = ()
+    start: str = ""
+    merge: str = ""
+
+    def __post_init__(self) -> None:
+        if str(self.dtype) not in _C_TYPES:
+            raise Refusal(f"it does not compute in {self.dtype}")
+        if not 0 < math.prod(self.shape) < 2**31:
+            raise Refusal("an array in the loop is empty, or has 2³¹ elements")
+        self.stored_type, self.wide_type = _C_TYPES[str(self.dtype)]
+        self.varies: bool = self.kind in (Kind.CARRY, Kind.SLICE, Kind.JOIN, Kind.FOLD) or any(
+            read.value.varies for read in self.reads
+        )
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it only moves the elements of another value."""
+        return self.kind is Kind.FORMULA and self.formula == "{0}"
+
+
+@dataclass
+class Body:
+    """What one trip reads, computes and writes. `values` are in an order in which they can run."""
+
+    carries: list[Value]
+    slices: list[Value]
+    fixed: list[Value]
+    following: list[Value]  # the next carries
+    stacked: list[Value]
+    values: list[Value]
+
+
+def along(axis: int, stride: int = 1, offset: int = 0) -> Index:
+    """The index that follows one of the reader's axes."""
+    return Index(((axis, stride),), offset)
+
+
+def read(x: Value, axes: Sequence[int] | None = None) -> Read:
+    """`x` with its axes along those of the reader, and stretched where it has size 1."""
+    pairs = zip(range(len(x.shape)) if axes is None else axes, x.shape, strict=True)
+    return Read(x, tuple(along(axis) if size > 1 else Index() for axis, size in pairs))
+
+
+def view(x: Value, shape: Sequence[int], indices: Sequence[Index]) -> Value:
+    """An array of that shape, with the elements of `x` at `indices`."""
+    return Value(Kind.FORMULA, tuple(shape), x.dtype, [Read(x, tuple(indices))])
+
+
+def spread(x: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
+    """`x` with its axes moved to `axes`, and repeated along the others."""
+    return view(x, shape, read(x, axes).indices)
+
+
+def reshaped(x: Value, shape: Sequence[int]) -> Value:
+    """`x` in another shape. An axis that is neither split nor merged stays itself."""
+    indices = [Index()] * len(x.shape)
+    old, new = ([a for a, size in enumerate(dims) if size > 1] for dims in (x.shape, shape))
+    while old:
+        inner, outer = [old.pop(0)], [new.pop(0)]
+        while gap := math.prod(x.shape[a] for a in inner) - math.prod(shape[a] for a in outer):
+            (inner if gap < 0 else outer).append((old if gap < 0 else new).pop(0))
+        strides = tuple((a, math.prod(shape[a + 1 : outer[-1] + 1])) for a in outer)
+        for a in inner:
+            indices[a] = Index(strides, 0, math.prod(x.shape[a + 1 : inner[-1] + 1]), a > inner[0])
+    return view(x, shape, indices)
+
+
+def joined(parts: Sequence[Value], axis: int) -> Value:
+    """The parts end to end."""
+    reads, length = [], 0
+    for part in parts:
+        indices = [*read(part).indices]
+        indices[axis] = along(axis, offset=-length)
+        reads.append(Read(part, tuple(indices)))
+        length += part.shape[axis]
+    shape = (*parts[0].shape[:axis], length, *parts[0].shape[axis + 1 :])
+    return Value(Kind.JOIN, shape, parts[0].dtype, reads, axis=axis)
+
+
+def number(x: float, dtype: DType) -> Value:
+    """A scalar that is written into the code."""
+    return Value(Kind.FORMULA, (), dtype, formula=c_number(x, dtype))
+
+
+def c_number(x: float, dtype: DType) -> str:
+    """C++ for exactly that number."""
+    if dtype.kind in "bi":
+        return f"(int64){int(x) % 2**64}ull" if x < 0 else f"{int(x)}"
+    if math.isfinite(x := float(np.asarray(x).astype(dtype))):
+        return repr(x)
+    return f"__uint_as_float({np.float32(x).view(np.uint32):#x})"
