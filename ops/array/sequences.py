@@ -9,6 +9,7 @@ from samediff.graph.types import INT64, as_axes, as_axis, as_dtype, may_equal
 from samediff.ops.array import sizes
 from samediff.ops.array.creation import arange, zeros
 from samediff.ops.array.indexing import positions, take, take_along_axis
+from samediff.ops.array.joining import concatenate, split
 from samediff.ops.array.scattering import Scatter
 from samediff.ops.array.selection import where
 from samediff.ops.array.shapes import expand_dims, flatten, reshape
@@ -50,6 +51,9 @@ def roll(x: Operand, shift: int | V, axis: int | None = None) -> V:
     x = as_variable(x)
     if axis is None:
         return reshape(roll(flatten(x), shift, 0), dims_of(x))
+    count = x.shape[as_axis(axis, x.ndim)]
+    if isinstance(count, int) and isinstance(shift, int) and count and shift % count:
+        return concatenate(split(x, [-shift % count], axis)[::-1], axis)  # slices need no checks
     length = sizes.size(x, axis)
     return take(x, (arange(length) - as_size(shift)) % length, axis)
 

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import os
 import shutil
 import subprocess
 import tempfile
@@ -21,16 +20,42 @@ from tests.targets import H100, compiling_for
 _one_at_a_time = threading.Lock()  # shared memory is static
 
 
-@functools.cache
-def built(launch):
+@contextlib.contextmanager
+def compiled(launch, *flags, main=""):
     text = Path(__file__).with_suffix(".h").read_text()
     text = text.replace("// The prelude comes here.", source_file("prelude.cuh"))
-    text = text.replace("// The kernel comes here.", launch.source)
+    text = text.replace("// The kernel comes here.", launch.source) + main
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-std=c++20", "-shared", "-fPIC", "-w", *os.environ.get("CXXFLAGS", "").split()]
-        command = ["g++", *flags, "-xc++", "-", "-o", path := f"{folder}/kernel.so"]
+        command = [
+            "g++",
+            "-std=c++20",
+            "-w",
+            *flags,
+            "-xc++",
+            "-",
+            "-o",
+            path := f"{folder}/kernel",
+        ]
         subprocess.run(command, input=text, text=True, check=True)
+        yield path
+
+
+@functools.cache
+def built(launch):
+    with compiled(launch, "-shared", "-fPIC") as path:
         return ctypes.CDLL(path)
+
+
+def sanitizer_reports(launch, arrays):
+    """What g++'s sanitizers find in a run on arrays of these types: races, and wrong addresses."""
+    memory = ", ".join(f"new char[{x.size * x.dtype.itemsize}]()" for x in arrays)
+    call = f"launch(arrays, {launch.blocks}, {launch.threads});"
+    main = f"void* arrays[] = {{{memory}}}; int main() {{ {call} }}"
+    reports = ""
+    for sanitizer in ("thread", "address,bounds"):
+        with compiled(launch, f"-fsanitize={sanitizer}", main=main) as path:
+            reports += subprocess.run([path], capture_output=True, text=True).stderr
+    return reports
 
 
 def launch_here(launch, inputs, outputs):

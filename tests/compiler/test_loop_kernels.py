@@ -1,7 +1,9 @@
 """Loops as one kernel, held against `lax.scan` with no passes."""
 
+import dataclasses
 import functools
 import math
+import shutil
 
 import jax
 import numpy as np
@@ -16,8 +18,8 @@ from samediff.compiler.kernels.cuda import launch
 from samediff.compiler.options import PASS_NAMES
 from samediff.compiler.target import Target
 from samediff.graph.traversal import nested_ops
-from tests.compiler.host_cuda import running_kernels
-from tests.compiler.support import compilation, normal
+from tests.compiler.host_cuda import running_kernels, sanitizer_reports
+from tests.compiler.support import compilation, normal, optimised_ops
 from tests.targets import H100, MI300, T4, compiling_for
 
 KERNEL = "a kernel generated for the loop"
@@ -39,6 +41,8 @@ def check(outputs, kernels=None, tolerance=1e-9):
         kernels is None or [c.implementation.startswith(KERNEL) for c in chosen] == [True] * kernels
     ), chosen
     for name, exact in expected.items():
+        if exact.dtype.kind in "bi":
+            np.testing.assert_array_equal(found[name], exact, strict=True)
         exact, size = (
             exact.astype(float),
             np.abs(exact[np.isfinite(exact)].astype(float)).max(initial=0),
@@ -80,6 +84,8 @@ STEPS = {
     "flip": lambda sd, h, g: h[:, ::-1] * sd.math.cos(g),
     "stack": lambda sd, h, g: sd.array.stack([h, g * g], 2).reshape(h.shape[0], 2, -1).sum(1),
     "shift": lambda sd, h, g: sd.array.pad(h, [(0, 0), (1, 0)])[:, :-1] - g[:, :1],
+    "roll": lambda sd, h, g: sd.array.roll(h, 1, 1) - sd.array.roll(g, -2, 1),
+    "argmax": lambda sd, h, g: h + sd.math.cos(g.argmax(1).astype(h.dtype))[:, None],
     "transposed": lambda sd, h, g: (sd.w(h.shape[1], h.shape[1], scale=0.2) @ h.T).T + g,
     "functions": lambda sd, h, g: sd.nn.gelu_erf(h) + sd.nn.softplus(g) ** 1.5,
 }
@@ -175,6 +181,13 @@ def test_more_rows_than_a_block_with_a_shared_clock_and_a_total_loss():
         assert choices([loss])[0].implementation == f"{KERNEL}, in 3 × 64 threads"
 
 
+def test_a_checkpointed_loop_and_the_gradient_of_a_shared_number():
+    sd = SameDiff(dtype="float64")
+    a, xs = weight(sd), weight(sd, 16, 3000)
+    _, hs = sd.scan(lambda h, x: (sd.math.tanh(a * h + x),) * 2, xs[0], xs, checkpoint=True)
+    check(with_gradients(sd, hs), kernels=2)
+
+
 def test_nan_infinities_and_integers(sd):
     special = [np.nan, np.inf, -np.inf, 0, -0.0, 3e9, -3e9, 2.5, -1.5]
     xs = sd.var("xs", np.resize(np.float32(special), (16, 10)))
@@ -188,6 +201,8 @@ def test_nan_infinities_and_integers(sd):
             sd.math.round(x),
             sd.math.isfinite(x),
             1 / x,
+            x.argmax(),
+            x[2:7].argmin(),
         )
         return (sd.math.maximum(peak, x), count * 77777 + whole), (
             *outputs,
@@ -234,6 +249,30 @@ def test_16_bits(dtype, tolerance):
     )
     assert hs.dtype == dtype
     check([hs], kernels=1, tolerance=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@pytest.mark.parametrize("width", [3, 19, 50])
+def test_no_race_and_no_access_out_of_bounds(sd, width):
+    def step(h, x):
+        for name in ("product", "swap", "softmax", "stack", "shift", "peak"):
+            h = STEPS[name](Weights(sd), h, x)
+        return h, h
+
+    outputs = with_gradients(sd, *sd.scan(step, weight(sd, 2, width), weight(sd, 19, 2, width)))
+    with compiling_for(H100):
+        loops = [op.loop for op in optimised_ops(outputs) if op.op_name == "loop_kernel"]
+    assert len(loops) == 2
+    for loop in loops:
+        inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in loop.scan.operands]
+        arrays = [*inputs, *loop.constants, *loop.outputs]
+        assert sanitizer_reports(loop.launch, arrays) == ""
+    if width == 19:  # and they would have told
+        careless = dataclasses.replace(
+            loop.launch, source=loop.launch.source.replace("  meet();", "")
+        )
+        assert "data race" in sanitizer_reports(careless, arrays)
 
 
 def train_gru(**settings):

@@ -1,5 +1,6 @@
 """Takes out of a loop the sums that only gather over its trips, as a weight's gradient does."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 from samediff.compiler.passes.opened_loop import Opened, on_loops
@@ -49,7 +50,7 @@ def defer_sums(loop: Opened) -> Variables:
     return [*finals, *(stacks[y] for y in stacked)]
 
 
-@on_loops
+@functools.partial(on_loops, stacks_more=False)
 def sum_after_loops(loop: Opened) -> Variables:
     """Gathers each element's own total, and sums those once. A loop's rows then stay apart."""
     terms, varying = _Terms(loop), loop.varying()

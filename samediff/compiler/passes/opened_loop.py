@@ -68,11 +68,12 @@ def _size(x: SDVariable) -> int:
     return element_count(x.shape) or 0
 
 
-def on_loops(transform: Callable[[Opened], Variables]) -> Pass:
-    """A pass that transforms each loop, but for those that are to use little memory."""
+def on_loops(transform: Callable[[Opened], Variables], stacks_more: bool = True) -> Pass:
+    """A pass that transforms each loop; if it `stacks_more`, none that is to use little memory."""
 
     def apply(op: DynamicCustomOp) -> Variables | None:
-        is_eligible = isinstance(op, Scan) and not op.checkpoint and (op.length or 0) > 1
-        return transform(Opened.of(op)) if isinstance(op, Scan) and is_eligible else None
+        if not isinstance(op, Scan) or (op.checkpoint and stacks_more) or (op.length or 0) < 2:
+            return None
+        return transform(Opened.of(op))
 
     return lambda outputs: rewrite(outputs, apply)

@@ -1,9 +1,11 @@
 """Turns JAX's primitives into formulas. So any op that lowers to them fits, a user's too."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, Var
@@ -190,6 +192,21 @@ def _dot_general(like: Any, a: Value, b: Value, *, dimension_numbers: Any, **_: 
     folded = tuple(a.shape[axis] for axis in summed[0])
     formula, merge = "fma({1}, {2}, {0})", _ARITHMETIC["add"]
     return Value(Kind.FOLD, like.shape, like.dtype, reads, formula, 0, folded, "0", merge)
+
+
+def _first_extreme(reduction: str, like: Any, x: Value, *, axes: Sequence[int], **_: Any) -> Value:
+    """The least index at which `x` is at its extreme, or is NaN."""
+    (axis,) = axes
+    extreme = _reduction(reduction, jax.ShapeDtypeStruct(like.shape, x.dtype), x, axes)
+    others = [a for a in range(len(x.shape)) if a != axis]
+    index = Value(Kind.IOTA, x.shape, like.dtype, axis=axis)
+    formula = f"{{0}} == {{1}} || {{0}} != {{0}} ? {{2}} : {x.shape[axis]}"
+    candidates = _each_element(index, formula, x, spread(extreme, x.shape, others), index)
+    return _reduction("reduce_min", like, candidates, axes)
+
+
+_RULES["argmax"] = functools.partial(_first_extreme, "reduce_max")
+_RULES["argmin"] = functools.partial(_first_extreme, "reduce_min")
 
 
 @_rule

@@ -62,7 +62,8 @@ def _lanes_for(body: Body, rows: Rows) -> int:
         raise Refusal("a row is too large" if rows.sizes else "the body mixes its rows")
     if folded * math.prod(rows.sizes) > _MOST_FOLDED_IN_ALL_ROWS:
         raise Refusal("its products are large enough for the matrix units")
-    if largest <= _LARGEST_FOR_ONE and folded <= _MOST_FOLDED_BY_ONE:
+    has_few_weights = sum(map(rows.size_in_row, body.fixed)) <= _REGISTERS_FOR_WEIGHTS
+    if largest <= _LARGEST_FOR_ONE and folded <= _MOST_FOLDED_BY_ONE and has_few_weights:
         return 1
     return min(_MOST_LANES, math.ceil(max(largest, folded / _FOLDED_BY_A_LANE) / _WARP) * _WARP)
 
