@@ -52,8 +52,9 @@ def roll(x: Operand, shift: int | V, axis: int | None = None) -> V:
     if axis is None:
         return reshape(roll(flatten(x), shift, 0), dims_of(x))
     count = x.shape[as_axis(axis, x.ndim)]
-    if isinstance(count, int) and isinstance(shift, int) and count and shift % count:
-        return concatenate(split(x, [-shift % count], axis)[::-1], axis)  # slices need no checks
+    if isinstance(count, int) and isinstance(shift, int) and count:
+        cuts = [-shift % count] if shift % count else []
+        return concatenate(split(x, cuts, axis)[::-1], axis)  # slices need no checks
     length = sizes.size(x, axis)
     return take(x, (arange(length) - as_size(shift)) % length, axis)
 

@@ -27,7 +27,8 @@ def with_kernels():
 
 
 def implementations(outputs, feeds=None):
-    return {choice.implementation for choice in compilation(outputs, feeds).job.choices}
+    choices = compilation(outputs, feeds).job.choices
+    return {choice.implementation for choice in choices if choice.op_name == "attention"}
 
 
 def padding(length):

@@ -258,7 +258,7 @@ def test_the_forward_loop_runs_once(sd):
     loss = loop.add_loop_output(current).sum() + (stack**2).sum()
     first = sd.grad(loss, w)
     second = sd.grad((first**2).sum(), w)
-    sd.compiler_options = type(sd.compiler_options)(disabled_passes=["unroll_loops"])
+    sd.compiler_options = type(sd.compiler_options)(disabled_passes=["unroll_loops", "loop_kernel"])
     for outputs, loops in (([loss], 1), ([loss, first], 2), ([loss, first, second], 4)):
         assert executable(outputs, {xs: normal(40, 3)}).as_text().count(" while(") == loops
 
