@@ -1,7 +1,7 @@
 """Selections whose length depends on the data.
 
-Shapes are fixed before a graph runs, so each takes the `size` of its result, as JAX's do. The
-result is cut short to that size, or filled up with `fill_value`.
+Each gives a result of its true length. Given a `size`, the result is cut short to that, or filled
+up with `fill_value`, as JAX's are.
 """
 
 from collections.abc import Collection, Sequence
@@ -31,7 +31,7 @@ from samediff.ops.array.creation import ones_like
 from samediff.ops.array.indexing import positions, take
 from samediff.ops.array.joining import concatenate, pad, stack
 from samediff.ops.array.shapes import flatten
-from samediff.ops.array.sizes import Size, broadcast_to, declared_shape, required_size, shape
+from samediff.ops.array.sizes import Size, as_size, broadcast_to, data_size, declared_shape, shape
 from samediff.ops.array.sorting import sort
 from samediff.ops.checks import checked
 
@@ -63,6 +63,10 @@ def _true_places_axes(op: TruePlaces) -> AxisRule:
     return AxisRule(unrelated(op.args), unrelated(op.outputs, "output"))
 
 
+def _length(mask: V, size: Size) -> V:
+    return data_size(mask.sum(), mask.sd.array.size(mask)) if size is None else as_size(size)
+
+
 def compress(
     condition: Operand,
     x: Operand,
@@ -72,6 +76,8 @@ def compress(
 ) -> V:
     """The slices of `x` along `axis`, or its elements, for which the vector `condition` is true.
 
+    >>> SameDiff().array.compress([True, False, True], [5, 6, 7]).eval()
+    array([5, 7])
     >>> SameDiff().array.compress([True, False, True], [5, 6, 7], size=3, fill_value=-1).eval()
     array([ 5,  7, -1])
     """
@@ -80,23 +86,27 @@ def compress(
     if not may_equal(mask.shape, (x.shape[axis],)):
         raise SameDiffError(f"The condition {mask} must have one entry per slice of {x}.")
     mask = broadcast_to(mask, [x.sd.array.size(x, axis)])
-    filled = pad(x, [(0, int(a == axis)) for a in range(x.ndim)], constant_values=fill_value)
-    return take(filled, TruePlaces.of(mask, required_size(size, "compress")), axis)
+    if size is not None:
+        x = pad(x, [(0, int(a == axis)) for a in range(x.ndim)], constant_values=fill_value)
+    return take(x, TruePlaces.of(mask, _length(mask, size)), axis)
 
 
 def nonzero(x: Operand, size: Size = None, fill_value: int = 0) -> tuple[V, ...]:
     """The indices of the elements that are not 0: one vector [size] per axis."""
-    x, count = as_variable(x), required_size(size, "nonzero")
+    x = as_variable(x)
     if not x.ndim:
         raise SameDiffError(f"The scalar {x} has no indices. Reshape it to a vector.")
     grids = (broadcast_to(positions(x, axis), shape(x)) for axis in range(x.ndim))
-    mask = flatten(x)
-    return tuple(compress(mask, grid, None, count, fill_value) for grid in grids)
+    mask = flatten(cast(x, BOOL))
+    if size is not None:
+        return tuple(compress(mask, grid, None, size, fill_value) for grid in grids)
+    places = TruePlaces.of(mask, _length(mask, None))
+    return tuple(take(flatten(grid), places, 0) for grid in grids) if x.ndim > 1 else (places,)
 
 
 def argwhere(x: Operand, size: Size = None, fill_value: int = 0) -> V:
     """The index tuples of the elements that are not 0, as [size, x.ndim]."""
-    return stack(nonzero(x, required_size(size, "argwhere"), fill_value), 1)
+    return stack(nonzero(x, size, fill_value), 1)
 
 
 def _starts_of_runs(ordered: V) -> V:
@@ -106,7 +116,7 @@ def _starts_of_runs(ordered: V) -> V:
 def unique(x: Operand, size: Size = None, fill_value: float = 0) -> V:
     """The distinct elements of `x` in rising order, as [size]."""
     ordered = sort(flatten(x))
-    return compress(_starts_of_runs(ordered), ordered, 0, required_size(size, "unique"), fill_value)
+    return compress(_starts_of_runs(ordered), ordered, 0, size, fill_value)
 
 
 def isin(x: Operand, values: Operand) -> V:
@@ -118,15 +128,14 @@ def isin(x: Operand, values: Operand) -> V:
 
 def setdiff1d(a: Operand, b: Operand, size: Size = None, fill_value: float = 0) -> V:
     """The distinct elements of `a` that are not in `b`, in rising order, as [size]."""
-    ordered, count = sort(flatten(a)), required_size(size, "setdiff1d")
-    return compress(_starts_of_runs(ordered) & ~isin(ordered, b), ordered, 0, count, fill_value)
+    ordered = sort(flatten(a))
+    return compress(_starts_of_runs(ordered) & ~isin(ordered, b), ordered, 0, size, fill_value)
 
 
 def dynamic_partition(
     x: Operand, partitions: Operand, count: int, size: Size = None, fill_value: float = 0
 ) -> list[V]:
     """The rows of x [N, ...] dealt into `count` arrays [size, ...], as `partitions` [N] say."""
-    ids, rows = as_integers(partitions, "Partitions"), required_size(size, "dynamic_partition")
-    ids, count = cast(ids, INT64), as_int(count, "count", 1)
+    ids, count = cast(as_integers(partitions, "Partitions"), INT64), as_int(count, "count", 1)
     ids = checked(ids, (ids < 0) | (ids >= count), f"partition {{}} is not from 0 to {count - 1}")
-    return [compress(ids == part, x, 0, rows, fill_value) for part in range(count)]
+    return [compress(ids == part, x, 0, size, fill_value) for part in range(count)]

@@ -19,11 +19,11 @@ from samediff.graph.rules import (
     own_labels,
     unrelated,
 )
-from samediff.graph.types import BOOL, HostArray, as_axis, as_int, broadcast, may_equal, replace_dim
+from samediff.graph.types import BOOL, HostArray, as_axis, as_int, broadcast, replace_dim
 from samediff.ops.array.creation import arange
 from samediff.ops.array.shapes import expand_dims, flatten
-from samediff.ops.array.sizes import as_size, size
-from samediff.ops.checks import check_known_indices, index_faults
+from samediff.ops.array.sizes import as_size, dims_of, size
+from samediff.ops.checks import check_known_indices, checked, index_faults
 from samediff.ops.linear import Linear
 
 __all__ = ["index", "take", "take_along_axis"]
@@ -183,8 +183,8 @@ def _slice_length(dim: Dim, part: slice) -> Dim:
 class _MaskAxis(NamedTuple):
     """Where a boolean mask is true, along one of its axes."""
 
-    indices: HostArray
-    length: int
+    indices: HostArray | SDVariable
+    length: int | SDVariable
 
 
 def _takes_an_axis(entry: Any) -> bool:
@@ -203,9 +203,10 @@ def index(x: Operand, key: Any) -> SDVariable:
     at = gaps[0] if gaps else len(entries)
     kept_gap: list[Any] = [...] * (0 < at < len(entries) - 1)  # it still separates index arrays
     entries[at : at + 1] = [slice(None)] * missing or kept_gap
-    for dim, entry in zip(x.shape, filter(_takes_an_axis, entries), strict=True):
-        if isinstance(entry, _MaskAxis) and not may_equal((dim,), (entry.length,)):
-            raise SameDiffError(f"A mask of length {entry.length} does not fit its axis of {x}.")
+    for axis, entry in enumerate(filter(_takes_an_axis, entries)):
+        if isinstance(entry, _MaskAxis):
+            length, message = as_size(entry.length), "a mask of length {} does not fit its axis"
+            x = checked(x, length != size(x, axis), message, length)
     inputs: list[SDVariable] = []
 
     def bound(value: Any) -> Any:
@@ -228,7 +229,7 @@ def index(x: Operand, key: Any) -> SDVariable:
 
 
 def _unmasked(entry: Any) -> list[Any]:
-    """A boolean mask as integer arrays, which needs its value."""
+    """A boolean mask as integer arrays, one for each of its axes."""
     if not isinstance(entry, bool | list | np.ndarray | SDVariable):
         return [entry]
     if isinstance(entry, list) and not entry:
@@ -236,13 +237,11 @@ def _unmasked(entry: Any) -> list[Any]:
     variable = as_variable(entry)
     if variable.dtype != BOOL:
         return [entry if isinstance(entry, bool) else variable]
+    if not variable.ndim:
+        raise SameDiffError(f"The mask {variable} is a scalar. Use sd.array.where, or sd.cond.")
     mask = known_value(variable)
-    if mask is None or not mask.ndim:
-        raise SameDiffError(
-            f"Indexing by the mask {variable} would give a size that depends on the data. "
-            "Use sd.array.where(mask, x, 0), or sd.array.compress with a size."
-        )
-    return list(map(_MaskAxis, np.nonzero(mask), mask.shape))
+    places = variable.sd.array.nonzero(variable) if mask is None else np.nonzero(mask)
+    return list(map(_MaskAxis, places, dims_of(variable)))
 
 
 class Take(Linear):

@@ -1,7 +1,5 @@
 """Rearranging along one axis, and sequences of unequal length in one padded array."""
 
-import numpy as np
-
 from samediff.errors import SameDiffError
 from samediff.graph import DTypeLike, Operand, SDVariable, as_variable, cast, known_value, literal
 from samediff.graph.operands import as_integers
@@ -13,7 +11,7 @@ from samediff.ops.array.joining import concatenate, split
 from samediff.ops.array.scattering import Scatter
 from samediff.ops.array.selection import where
 from samediff.ops.array.shapes import expand_dims, flatten, reshape
-from samediff.ops.array.sizes import Size, as_size, broadcast_to, dims_of, required_size
+from samediff.ops.array.sizes import Size, as_size, broadcast_to, data_size, dims_of, size_for
 from samediff.ops.checks import checked
 
 __all__ = ["repeat", "reverse_sequence", "roll", "sequence_mask"]
@@ -24,8 +22,7 @@ V = SDVariable
 def repeat(x: Operand, repeats: Operand, axis: int | None = None, size: Size = None) -> V:
     """Each slice along `axis` (or each element) repeated: all equally often, or by one count each.
 
-    Counts that depend on the data need the `size` of the result along that axis. It is cut short
-    to fit, or filled up with the last slice.
+    Given a `size` for that axis, the result is cut short to fit, or filled up with the last slice.
     """
     x = as_variable(x) if axis is not None else flatten(x)
     axis, counts = as_axis(axis or 0, x.ndim), cast(as_integers(repeats, "Repeats"), INT64)
@@ -38,8 +35,10 @@ def repeat(x: Operand, repeats: Operand, axis: int | None = None, size: Size = N
     if counts.shape and not may_equal(counts.shape, x.shape[axis : axis + 1]):
         raise SameDiffError(f"The repeats {counts} must be one per slice along axis {axis} of {x}.")
     known, counts = known_value(counts), broadcast_to(counts, [length])
-    total = literal(np.sum(known)) if size is None and known is not None else size
-    total = required_size(total, "repeat")
+    if size is not None:
+        total = as_size(size)
+    else:
+        total = data_size(counts.sum()) if known is None or not known.ndim else literal(known.sum())
     # Each slice but the last marks where the next one starts.
     ends = x.sd.math.minimum(x.sd.math.cumsum(counts)[:-1], total)
     marks = Scatter.of(zeros([total + 1], INT64), ends[:, None], 1, reduction="add")
@@ -61,8 +60,9 @@ def roll(x: Operand, shift: int | V, axis: int | None = None) -> V:
 
 def sequence_mask(lengths: Operand, size: Size = None, dtype: DTypeLike = bool) -> V:
     """Lengths [...] as a mask [..., size] that is true at the first so many steps."""
-    steps = arange(required_size(size, "sequence_mask"))
-    return cast(steps < cast(as_integers(lengths, "Lengths"), INT64)[..., None], as_dtype(dtype))
+    lengths = cast(as_integers(lengths, "Lengths"), INT64)
+    steps = arange(size_for(lengths - 1) if size is None else as_size(size))
+    return cast(steps < lengths[..., None], as_dtype(dtype))
 
 
 def reverse_sequence(x: Operand, lengths: Operand, axis: int = 1, batch_axis: int = 0) -> V:

@@ -30,6 +30,7 @@ from samediff.graph.registry import call
 from samediff.graph.rewrite import Variables, rewrite
 from samediff.graph.rules import (
     AxisRule,
+    axis_for_axis,
     axis_rule,
 )
 from samediff.graph.traversal import sorted_variables
@@ -157,14 +158,46 @@ def sizes_of_needed_inputs(outputs: Variables) -> dict[SDVariable, SDVariable]:
     return replace
 
 
-def required_size(size: Size, op: str) -> SDVariable:
-    """The `size` of an op whose result would otherwise have one that depends on the data."""
-    if size is None:
-        raise SameDiffError(
-            f"The size of the result of {op} depends on the data, but shapes are fixed before the "
-            "graph runs. Pass size=, the number of entries to give."
-        )
-    return as_size(size)
+class DataSize(KeepsDType):
+    """Passes on sizes that only a run can tell. A second input is a bound for a single one.
+
+    With a bound, arrays of that size are padded to it. With none, the program runs in phases.
+    """
+
+    op_name = "sd_data_size"
+    precision = "declared"
+
+    def lower(self, sizes: jax.Array, bound: HostArray | None = None) -> jax.Array:
+        return sizes
+
+    def static_inputs(self) -> Collection[int]:
+        return range(1, len(self.args))
+
+    def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        return [input_shapes[0]]
+
+    def simplify(self) -> Sequence[SDVariable] | None:
+        return self.args[:1] if self.args[0]._static else None
+
+    def do_diff(self, gradients: Sequence[SDVariable]) -> Gradients:
+        return [None] * len(self.args)
+
+
+@axis_rule.register
+def _data_size_axes(op: DataSize) -> AxisRule:
+    return axis_for_axis(op)
+
+
+def data_size(count: SDVariable, *bound: SDVariable) -> SDVariable:
+    """A size that follows from the data, as an int64 scalar. It must not pass its `bound`."""
+    count = cast(count, INT64)
+    return count if count._static else DataSize.of(count, *bound)
+
+
+def size_for(ids: SDVariable) -> SDVariable:
+    """The least size that holds these indices."""
+    none = literal([-1], INT64)
+    return data_size(call("concatenate", none, cast(ids, INT64).reshape(-1), axis=0).max() + 1)
 
 
 def as_sizes(dims: Sizes, near: SDVariable | None = None) -> SDVariable:

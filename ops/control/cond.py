@@ -52,22 +52,36 @@ def is_absent(output: SDVariable) -> bool:
     return isinstance(output.op, Absent)
 
 
+def _shared_dims(*shapes: Shape) -> Shape:
+    return tuple(a if a == b else None for a, b in zip(shapes[0], shapes[-1], strict=True))
+
+
 class Cond(BodyOp):
-    """Runs `if_true` or `if_false`, by its first input. Only the branch taken is computed."""
+    """Runs `if_true` or `if_false`, by its first input. Only the branch taken is computed.
+
+    The branches of a `ragged` one may differ in their dims.
+    """
 
     op_name, onnx_name, tensorflow_name = "cond", "If", "If"
     leading = 1
     if_true: Subgraph
     if_false: Subgraph
     family: int
+    ragged: bool = False
 
     @classmethod
     def around(
-        cls, since: int, predicate: SDVariable, if_true: Variables, if_false: Variables, family: int
+        cls,
+        since: int,
+        predicate: SDVariable,
+        if_true: Variables,
+        if_false: Variables,
+        family: int,
+        ragged: bool = False,
     ) -> Self:
         """Makes branches of all the nodes that were made after serial number `since`."""
         (a, b), captured = enclose((), if_true, if_false, since=since, keep_all=True)
-        return cls.node(predicate, *captured, if_true=a, if_false=b, family=family)
+        return cls.node(predicate, *captured, if_true=a, if_false=b, family=family, ragged=ragged)
 
     @property
     def branches(self) -> tuple[Subgraph, Subgraph]:
@@ -84,12 +98,14 @@ class Cond(BodyOp):
 
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
         for a, b in (values for values in self._candidates() if len(values) == 2):
-            if a.dtype != b.dtype or not may_equal(a.shape, b.shape):
+            agree = a.ndim == b.ndim if self.ragged else may_equal(a.shape, b.shape)
+            if a.dtype != b.dtype or not agree:
                 raise SameDiffError(
                     f"the branches must agree in shape and dtype, but give {a.dtype} {a.shape} "
                     f"and {b.dtype} {b.shape}. Reshape or cast one of them"
                 )
-        return [unify(*(value.shape for value in values)) for values in self._candidates()]
+        common = _shared_dims if self.ragged else unify
+        return [common(*(value.shape for value in values)) for values in self._candidates()]
 
     def lower(self, predicate: jax.Array, *arrays: jax.Array) -> Sequence[jax.Array]:
         effects = current_effects()

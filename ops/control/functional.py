@@ -128,8 +128,13 @@ def while_loop(
     )
 
 
-def cond(predicate: Operand, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:
-    """See `SameDiff.cond`."""
+def cond(
+    predicate: Operand,
+    if_true: Callable[[], Tree],
+    if_false: Callable[[], Tree],
+    ragged: bool = False,
+) -> Tree:
+    """See `SameDiff.cond`. The branches of a `ragged` one may differ in their dims."""
     if not callable(if_true) or not callable(if_false):
         raise SameDiffError("cond takes two functions: sd.cond(p, lambda: a, lambda: b).")
     predicate = as_predicate(predicate)
@@ -143,9 +148,8 @@ def cond(predicate: Operand, if_true: Callable[[], Tree], if_false: Callable[[],
     if not first:
         return jax.tree.unflatten(structure, [])
     a, b = zip(*map(_agreeing, first, second), strict=True)
-    return jax.tree.unflatten(
-        structure, Cond.around(since, predicate, a, b, predicate.sd._new_family()).outputs
-    )
+    node = Cond.around(since, predicate, a, b, predicate.sd._new_family(), ragged)
+    return jax.tree.unflatten(structure, node.outputs)
 
 
 def _agreeing(a: Operand, b: Operand) -> Sequence[SDVariable]:

@@ -14,7 +14,7 @@ from samediff.graph.subgraph import parameter
 from samediff.graph.traversal import sorted_variables
 from samediff.graph.types import BOOL, INT64, as_axis, is_concrete, replace_dim
 from samediff.ops.array import arange, flip, identity, moveaxis, pad, size, take, where, zeros
-from samediff.ops.array.sizes import Size, as_size, dims_of
+from samediff.ops.array.sizes import Size, as_size, data_size, dims_of
 from samediff.ops.checks import Check
 from samediff.ops.control.cond import Absent, Cond
 from samediff.ops.control.operands import OperandPair, check_carry
@@ -165,7 +165,8 @@ class Loop:
 
         "last_value" gives a recurrence's `output` after the last trip. "concatenate" stacks any
         value of each trip on a new `axis`, and "reverse" does so backwards. The axis has the given
-        `length`, by default the count, and is filled up with zeros.
+        `length`, by default the count, and is filled up with zeros. With neither a length nor a
+        constant or fed count, it has an entry for each trip, and the loop runs twice.
         """
         kind = choice("kind of loop output", kind, ("last_value", "concatenate", "reverse"))
         if self._count is None and self._predicate is None:
@@ -206,9 +207,8 @@ class Loop:
     def _stack(self, value: SDVariable, length: Size, reverse: bool) -> SDVariable:
         rows = self._bound if length is None else as_size(length)
         if rows is None:
-            raise SameDiffError(
-                "A loop with no constant or fed count needs add_loop_output(length=...)."
-            )
+            stack = self._stack_every_trip(value)
+            return flip(stack, 0) if reverse else stack
         finals, trips, stack = self._run(value, rows)
         self._finals = self._finals or finals
         assert stack is not None
@@ -219,6 +219,22 @@ class Loop:
             return stack
         row = arange(rows)
         return take(stack, where((row < trips) & (trips <= rows), trips - 1 - row, row), axis=0)
+
+    @functools.cached_property
+    def _trips(self) -> SDVariable:
+        """How many trips it makes, from a run that only counts them."""
+        return data_size(self._run(None, None)[1])
+
+    def _stack_every_trip(self, value: SDVariable) -> SDVariable:
+        if self._predicate is not None and any(each.reverse for each in self._iterators):
+            raise SameDiffError("With a reversed iterator, this loop's output needs a length=.")
+        carries = [recurrence._as_carry() for recurrence in self._recurrences]
+        sequences = [self._sequence(each, self._trips, check=True) for each in self._iterators]
+        *finals, stack = drawing_scan(
+            self._since, self._trips, carries, sequences, [value], family=self._family
+        )
+        self._finals = self._finals or finals
+        return stack
 
     def _run(
         self, value: SDVariable | None, rows: SDVariable | None

@@ -1,6 +1,7 @@
 """Ops on boxes, each given as (y1, x1, y2, x2)."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from samediff.graph.rules import (
 )
 from samediff.graph.types import INT64, HostArray, at_least_float32, may_equal
 from samediff.ops import array
-from samediff.ops.array.sizes import Size, declared_shape, required_size
+from samediff.ops.array.sizes import Size, as_size, data_size, declared_shape
 from samediff.ops.cnn.windows import PerAxis, per_axis
 from samediff.ops.math import clip, floor, minimum
 
@@ -76,28 +77,38 @@ def crop_and_resize(
 
 
 class NonMaxSuppression(DynamicCustomOp):
-    """Picks boxes greedily by score, passing over those that overlap an earlier pick."""
+    """Picks boxes greedily by score, passing over those that overlap an earlier pick.
+
+    A fourth input takes the place of `iou_threshold`.
+    """
 
     op_name, tensorflow_name = "non_max_suppression", "NonMaxSuppressionV3"
     iou_threshold: float = 0.5
     score_threshold: float | None = None
 
-    def lower(self, boxes: jax.Array, scores: jax.Array, size: HostArray) -> jax.Array:
-        if not scores.size:
-            return jnp.full(size.item(), -1)
-        corners = boxes.astype(at_least_float32(boxes.dtype)).reshape(-1, 2, 2)
+    def lower(
+        self, boxes: jax.Array, scores: jax.Array, size: HostArray, limit: Any = None
+    ) -> jax.Array:
+        none = jnp.full(size.item(), -1)
+        if not scores.size or not none.size:
+            return none
+        order = jnp.argsort(scores, descending=True)
+        corners = boxes.astype(at_least_float32(boxes.dtype))[order].reshape(-1, 2, 2)
         low, high = corners.min(1), corners.max(1)
-        areas, order = (high - low).prod(1), jnp.argsort(scores, descending=True)
+        areas, limit = (high - low).prod(1), self.iou_threshold if limit is None else limit
 
-        def pick(is_open: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-            best = order[is_open[order].argmax()]
+        def pick(state: Any) -> Any:
+            count, picks, is_open = state
+            best = is_open.argmax()
             sides = jnp.minimum(high, high[best]) - jnp.maximum(low, low[best])
             shared = jnp.maximum(sides, 0).prod(1)
-            overlaps = shared > self.iou_threshold * (areas + areas[best] - shared)
-            return (is_open & ~overlaps).at[best].set(False), jnp.where(is_open[best], best, -1)
+            overlaps = shared / (areas + areas[best] - shared) > limit
+            is_open = (is_open & ~overlaps).at[best].set(False)
+            return count + 1, picks.at[count].set(order[best]), is_open
 
         floor = -jnp.inf if self.score_threshold is None else self.score_threshold
-        return jax.lax.scan(pick, scores > floor, length=size.item())[1]
+        start = 0, none, scores[order] > floor
+        return jax.lax.while_loop(lambda s: (s[0] < none.size) & s[2].any(), pick, start)[1]
 
     def static_inputs(self) -> Collection[int]:
         return (2,)
@@ -106,7 +117,7 @@ class NonMaxSuppression(DynamicCustomOp):
         return [INT64]
 
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
-        boxes, scores, _ = input_shapes
+        boxes, scores = input_shapes[:2]
         if len(scores) != 1 or not may_equal(boxes, (*scores, 4)):
             raise SameDiffError("it takes boxes [N, 4] and scores [N]")
         return [declared_shape(self.args[2])]
@@ -124,15 +135,18 @@ def non_max_suppression(
     iou_threshold: float = 0.5,
     score_threshold: float | None = None,
 ) -> V:
-    """The indices [size] of the best of boxes [N, 4] by scores [N], filled up with -1.
+    """The indices [size] of the best of boxes [N, 4] by scores [N].
 
     A box is dropped if its intersection over union with a better one is above `iou_threshold`,
-    or if its score is not above `score_threshold`.
+    or if its score is not above `score_threshold`. Given a `size`, the rest is filled with -1.
     """
-    return NonMaxSuppression.of(
+    scores = as_float(scores)
+    most = array.size(scores) if size is None else as_size(size)
+    picks = NonMaxSuppression.of(
         as_float(boxes),
-        as_float(scores),
-        required_size(size, "non_max_suppression"),
+        scores,
+        most,
         iou_threshold=float(iou_threshold),
         score_threshold=None if score_threshold is None else float(score_threshold),
     )
+    return picks[: data_size((picks >= 0).sum(), most)] if size is None else picks

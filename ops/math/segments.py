@@ -1,4 +1,7 @@
-"""Reductions over the rows that share an id. Ids need not be sorted, and must be below `size`."""
+"""Reductions over the rows that share an id.
+
+Ids need not be sorted, and must be below `size`, which by default is one more than the largest.
+"""
 
 from samediff.errors import SameDiffError
 from samediff.graph import Operand, SDVariable, as_float, as_variable, cast, literal, widened
@@ -6,7 +9,7 @@ from samediff.graph.operands import as_integers
 from samediff.graph.types import INT64, at_least_float32, may_equal, value_range
 from samediff.ops.array import broadcast_to, ones_like, stack, zeros
 from samediff.ops.array.scattering import Scatter
-from samediff.ops.array.sizes import Size, dims_of, required_size
+from samediff.ops.array.sizes import Size, as_size, dims_of, size_for
 from samediff.ops.math.arithmetic import maximum
 from samediff.ops.math.reductions import countable
 
@@ -18,7 +21,8 @@ V = SDVariable
 
 
 def _by_segment(x: V, ids: Operand, size: Size, reduction: str, empty: float) -> V:
-    ids, count = as_integers(ids, "Segment ids"), required_size(size, "a segment reduction")
+    ids = as_integers(ids, "Segment ids")
+    count = size_for(ids) if size is None else as_size(size)
     if not may_equal(ids.shape, x.shape[: ids.ndim]):
         raise SameDiffError(f"The ids {ids} must have the shape of the leading axes of {x}.")
     wide = at_least_float32(x.dtype)
@@ -55,6 +59,7 @@ def segment_min(x: Operand, ids: Operand, size: Size = None) -> V:
 def segment_mean(x: Operand, ids: Operand, size: Size = None) -> V:
     """As `segment_sum`, for the mean. An id with no rows gets 0."""
     x, ids = as_float(x), as_integers(ids, "Segment ids")
+    size = size_for(ids) if size is None else size
     totals = segment_sum(widened(x), ids, size)
     counts = maximum(segment_sum(ones_like(ids, INT64), ids, size), 1)
     return cast(totals / counts[(..., *[None] * (totals.ndim - 1))], x.dtype)
@@ -65,7 +70,7 @@ def confusion_matrix(
 ) -> V:
     """[size, size] counts, or sums of `weights`, by label (row) and prediction (column)."""
     pairs = stack([as_integers(labels, "Labels"), as_integers(predictions, "Predictions")], -1)
-    count = required_size(size, "confusion_matrix")
+    count = size_for(pairs) if size is None else as_size(size)
     amounts = countable(1 if weights is None else weights)
     start = zeros([count, count], at_least_float32(amounts.dtype))
     return cast(Scatter.of(start, pairs, amounts, reduction="add", wrap=False), amounts.dtype)

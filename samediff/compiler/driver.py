@@ -13,6 +13,7 @@ from samediff.compiler.options import CompilerOptions
 from samediff.compiler.passes.constants import compute_fixed, fixed_frontier
 from samediff.compiler.program import Signature
 from samediff.compiler.recipes import Recipe
+from samediff.compiler.state import kept_on_failure
 from samediff.compiler.target import Target
 from samediff.graph import Literal, SDVariable, VariableType
 from samediff.graph.effects import Effects, Watcher, collecting
@@ -45,18 +46,24 @@ class Compilation:
         recipe: Recipe,
         target: Target,
         options: CompilerOptions,
+        state: Sequence[SDVariable | None] = (),
     ) -> None:
+        """The last outputs are new `state`. Each takes the place of a placeholder, or of None."""
         self.recipe, self.target, self.options = recipe, target, options
         self.job = Job(target, frozenset(options.disabled_passes), recipe.is_embedded)
         program = signature.specialise(feeds)
         for stage in recipe.stages:
             program = stage(program, self.job)
+        if any(x is not None for x in state) and recipe.checks:
+            program = program.with_outputs(kept_on_failure(program.outputs, state))
         self.outputs, self.sources = program.outputs, program.leaves()
+        self._donated, self._state_count = [x for x in state if x is not None], len(state)
 
         self._baked, self.weights = self._divide_weights()
         needed = sorted_variables(self.outputs, {*self._baked, *self.weights}.__contains__)
         fed = {self.sources[v]: v for v in needed if v.kind is VariableType.PLACEHOLDER}
-        positions = [i for i, x in enumerate(signature.placeholders) if x in fed]
+        only_read = fed.keys() - self._donated
+        positions = [i for i, x in enumerate(signature.placeholders) if x in only_read]
         self._feeds = [fed[signature.placeholders[i]] for i in positions]
         self._entropy = fed.get(self.outputs[0].sd._entropy)
         self.needs = Needs(positions, bool(self.weights), self._entropy is not None)
@@ -78,11 +85,15 @@ class Compilation:
         """The program as a JAX function. The messages of its checks are added to `messages`."""
         values = dict(zip(self._feeds, arguments.feeds, strict=True))
         values.update(zip(self.weights, arguments.weights, strict=True))
+        values.update(zip(self._donated, arguments.state, strict=True))
         values.update((v, compute_fixed(v, self._stored)) for v in self._baked)
         if self._entropy is not None:
             values[self._entropy] = arguments.entropy
         arrays = {v: jnp.asarray(x, v.dtype) for v, x in values.items()}
-        return self.trace(arrays, messages, watch=watch)
+        results, _, fault = self.trace(arrays, messages, watch=watch)
+        if not self._state_count:
+            return Results(results, fault=fault)
+        return Results(results[: -self._state_count], results[-self._state_count :], fault)
 
     def trace(
         self,
@@ -106,7 +117,8 @@ class Compilation:
         example = Arguments(
             list(map(type_of, self._feeds)),
             list(map(type_of, self.weights)),
-            entropy=None if self._entropy is None else type_of(self._entropy),
+            list(map(type_of, self._donated)) or (),
+            None if self._entropy is None else type_of(self._entropy),
         )
         messages: list[str] = []
         lowered = xla.lower(

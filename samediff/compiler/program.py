@@ -2,10 +2,11 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from samediff.compiler.data_sizes import has_data_sizes, unfed, with_data_sizes
 from samediff.errors import SameDiffError
 from samediff.graph import DynamicCustomOp, SDVariable, VariableType, literal
 from samediff.graph.body import merge_siblings_everywhere
@@ -73,21 +74,29 @@ class Program:
         return {leaf: self.sources.get(leaf, leaf) for leaf in leaves(self.outputs)}
 
 
+class Described(NamedTuple):
+    """Stands for a feed of which only the shape matters. A name in it is a dim that is padded."""
+
+    shape: Shape
+
+
 class Signature:
     """The placeholders that a program needs, and what about their feeds decides its executable."""
 
     def __init__(self, program: Program, placeholders: Variables | None = None) -> None:
         """`placeholders` fixes their order, and may hold some that are not needed."""
-        self.program = program
+        marked = with_data_sizes(program.outputs, unfed(program.sources))
+        self.program = program = program.with_outputs(marked)
+        self.has_data_sizes = has_data_sizes(marked)
         fed = {
             x: leaf for leaf, x in program.leaves().items() if x.kind is VariableType.PLACEHOLDER
         }
         needed = [x for x in fed if x is not x.sd._entropy]
         self.placeholders = needed if placeholders is None else list(placeholders)
-        self._leaves = [fed.get(x, x) for x in self.placeholders]
+        self.leaves = [fed.get(x, x) for x in self.placeholders]
         deciders = shape_deciders(program.outputs)
         # The positions of the placeholders whose values decide shapes.
-        self.static = [i for i, leaf in enumerate(self._leaves) if leaf in deciders]
+        self.static = [i for i, leaf in enumerate(self.leaves) if leaf in deciders]
 
     def key(self, arrays: Sequence[Any]) -> Hashable:
         """Equal for feeds that one executable can serve."""
@@ -98,13 +107,16 @@ class Signature:
             else shapes
         )
 
+    def check(self, arrays: Sequence[Any]) -> None:
+        """Raises unless feeds like these fit the placeholders."""
+        pairs = zip(self.placeholders, arrays, strict=True)
+        check_shapes({x: tuple(array.shape) for x, array in pairs})
+
     def specialise(self, arrays: Sequence[Any]) -> Program:
         """The program for feeds like these. Only the static ones need to be more than a `shape`."""
-        check_shapes(
-            {x: tuple(array.shape) for x, array in zip(self.placeholders, arrays, strict=True)}
-        )
+        self.check(arrays)
         sources, stand_ins = dict(self.program.sources), {}
-        for i, (leaf, array) in enumerate(zip(self._leaves, arrays, strict=True)):
+        for i, (leaf, array) in enumerate(zip(self.leaves, arrays, strict=True)):
             if i in self.static:
                 with deriving(leaf.sd, leaf.name, leaf.location):
                     stand_ins[leaf] = literal(array)

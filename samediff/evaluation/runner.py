@@ -10,6 +10,7 @@ import numpy as np
 
 from samediff.compiler.driver import Compilation
 from samediff.compiler.options import CompilerOptions
+from samediff.compiler.phases import OpenProgram, Phase, Progress, cut
 from samediff.compiler.program import Program, Signature
 from samediff.compiler.recipes import EVALUATION, Recipe, cleaned_up
 from samediff.compiler.target import Target
@@ -43,11 +44,31 @@ class Runner:
         self.executables: BoundedCache[tuple[Compilation, Executable]] = BoundedCache(
             options.cache_size
         )
+        self._open: BoundedCache[OpenProgram] = BoundedCache(options.cache_size)
 
     def prepare(
         self, feeds: Feeds | None, outputs: tuple[SDVariable, ...], training: bool
     ) -> tuple[Executable, Arguments]:
-        """The executable for these feeds, and its arguments."""
+        """The executable for these feeds, and its arguments. No size may depend on the data."""
+        return self._prepare(*self._read(feeds, outputs, training))
+
+    def run(
+        self, feeds: Feeds | None, outputs: tuple[SDVariable, ...], training: bool
+    ) -> list[HostArray]:
+        """The values of `outputs`, as arrays that the caller owns."""
+        key, signature, arrays = self._read(feeds, outputs, training)
+        try:
+            if signature.has_data_sizes:
+                return self._run_phases(key, signature, arrays)
+            executable, arguments = self._prepare(key, signature, arrays)
+            return list(checked_outputs(executable.run(arguments), executable.messages))
+        except jax.errors.JaxRuntimeError as error:
+            raise device_error("run the graph", error) from error
+
+    def _read(
+        self, feeds: Feeds | None, outputs: tuple[SDVariable, ...], training: bool
+    ) -> tuple[Hashable, Signature, Sequence[Any]]:
+        """What decides the executable, the signature, and its feeds."""
         request: Hashable = outputs, training, training and self.sd._freezing
         overridden: dict[SDVariable, SDVariable] = {}
         if self.sd._interface.optional:
@@ -60,21 +81,37 @@ class Runner:
             ),
         )
         arrays = read_feeds(self.sd, signature.placeholders, feeds)
-        key = request, signature.key(arrays), chosen_device()
+        return (request, signature.key(arrays), chosen_device()), signature, arrays
+
+    def _prepare(
+        self, key: Hashable, signature: Signature, arrays: Sequence[Any]
+    ) -> tuple[Executable, Arguments]:
         compilation, executable = self.executables.get(key) or self.executables.fill(
             key, lambda: self._compile(signature, arrays)
         )
         return executable, compilation.arguments(arrays)
 
-    def run(
-        self, feeds: Feeds | None, outputs: tuple[SDVariable, ...], training: bool
+    def _run_phases(
+        self, key: Hashable, signature: Signature, arrays: Sequence[Any]
     ) -> list[HostArray]:
-        """The values of `outputs`, as arrays that the caller owns."""
-        executable, arguments = self.prepare(feeds, outputs, training)
-        try:
-            return list(checked_outputs(executable.run(arguments), executable.messages))
-        except jax.errors.JaxRuntimeError as error:
-            raise device_error("run the graph", error) from error
+        def prepare(phase: Phase) -> tuple[Executable, Arguments]:
+            executable, arguments = self._prepare(phase, phase.signature, phase.feeds(progress))
+            if arguments.entropy is not None:  # a draw that two phases make must be the same
+                entropies.append(arguments.entropy)
+                arguments = arguments._replace(entropy=entropies[0])
+            return executable, arguments
+
+        def open_program() -> OpenProgram:
+            signature.check(arrays)
+            return OpenProgram(signature, arrays)
+
+        whole, entropies = self._open.get(key) or self._open.fill(key, open_program), list[Any]()
+        progress = Progress(dict(zip(whole.inputs, arrays, strict=True)), {})
+        last = whole.run_to_last(progress, prepare)
+        executable, arguments = prepare(last)
+        outputs = checked_outputs(executable.run(arguments), executable.messages)
+        count = len(outputs) - len(last.counted)
+        return list(map(cut, outputs, last.shapes(progress.point, outputs[count:])))
 
     def _with_optional_inputs(
         self, feeds: Feeds | None

@@ -95,7 +95,8 @@ def shape_deciders(outputs: Iterable[SDVariable]) -> set[SDVariable]:
     """The variables whose values must be known before `outputs` can be compiled."""
     needed: set[SDVariable] = set()
     for op in reversed(sorted_ops(outputs)):
-        if not needed.isdisjoint(op.outputs) and not op.reads_only_shapes:
+        is_opaque = op.reads_only_shapes or op.op_name == "sd_data_size"
+        if not needed.isdisjoint(op.outputs) and not is_opaque:
             needed.update(op.args)
         else:
             needed.update(op.args[i] for i in op.shape_deciding_inputs())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from samediff.compiler.program import Signature
+from samediff.compiler.program import Described, Signature
 from samediff.errors import SameDiffError, suggest
 from samediff.graph import SDVariable
 from samediff.graph.data import as_array
@@ -32,12 +32,6 @@ Profile: TypeAlias = dict[str, Range]
 def at_bound(profile: Profile, bound: str) -> InputSizes:
     """A profile's "min", "opt" or "max" sizes."""
     return {name: getattr(bounds, bound) for name, bounds in profile.items()}
-
-
-class Described(NamedTuple):
-    """Stands for a feed of which only the shape matters."""
-
-    shape: tuple[int, ...]
 
 
 def with_minus_one(shape: Shape) -> tuple[int, ...]:

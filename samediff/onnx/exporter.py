@@ -20,8 +20,8 @@ from samediff.version import __version__
 
 OPSET = 20
 _IR_VERSION = 9  # the oldest that has this opset, so that older runtimes load the model
-# These pass their first input on, and serve training, checks or debugging alone.
-DROPPED = ("check", "sd_print", "track_average")
+# These pass their first input on, and serve training, checks, sizing or debugging alone.
+DROPPED = ("check", "sd_data_size", "sd_print", "track_average")
 
 
 def export_model(outputs: Sequence[SDVariable]) -> onnx.ModelProto:

@@ -5,6 +5,7 @@ from samediff.onnx.converters import (  # noqa: F401
     convolution,
     creation,
     elementwise,
+    filtering,
     indexing,
     nn,
     quantization,

@@ -10,12 +10,16 @@ from samediff.onnx.definitions import moves_slices
 from samediff.onnx.registry import Body, Node, converter
 from samediff.onnx.values import TensorSequence, UnknownValue, scalar
 from samediff.ops import array
+from samediff.ops.array.sizes import data_size
+from samediff.ops.control.functional import cond
 
 V = SDVariable
 
 # Exporters write a loop with no count as one with the largest integer.
 _ENDLESS = 2**31 - 1
 MOST_UNROLLED_TRIPS = 64
+# A loop with a bound makes all of its trips, if idle ones. Beyond this it counts them first.
+_MOST_IDLE_TRIPS = 1024
 
 
 @converter("If")
@@ -23,7 +27,7 @@ def branch(node: Node, condition: V, *, then_branch: Body, else_branch: Body) ->
     if (known := known_value(condition)) is not None:
         return then_branch() if known.item() else else_branch()
     try:
-        return list(node.sd.cond(scalar(condition), then_branch, else_branch))
+        return list(node.sd._build(cond, scalar(condition), then_branch, else_branch, True))
     except UnknownValue:
         raise
     except SameDiffError as error:
@@ -56,19 +60,21 @@ def loop(
 
     stays_true = goes_on is going.output or bool(known_value(goes_on))
     stops_early = count is None or not stays_true
-    stacked = results[len(carries) :]
-    if stops_early and any(node.outputs[len(carries) :]):
-        raise SameDiffError(
-            "it stacks outputs and ends by a condition, so their length depends on the data. "
-            "Export the loop with a trip count alone, or carry a buffer of a fixed size"
-        )
-    if stops_early:
+    stacked = results[len(carries) :] if any(node.outputs[len(carries) :]) else []
+    is_bounded = known is not None and known.item() <= _MOST_IDLE_TRIPS
+    if stops_early and stacked and count is not None and not is_bounded:
+        wiring.add_trip_limit(going.output & (trip.output < scalar(count)), "while")
+        count = None
+    elif stops_early:
         wiring.add_trip_limit(going.output, "while")
     if count is not None:
-        trips = node.sd.math.maximum(scalar(count), 0)
-        wiring.add_trip_limit(trips if stops_early else array.where(start, trips, 0), "count")
-    finals = [wiring.add_loop_output(each.output) for each in carries]
-    return finals + [wiring.add_loop_output(y, "concatenate") for y in stacked if not stops_early]
+        most = node.sd.math.maximum(scalar(count), 0)
+        wiring.add_trip_limit(most if stops_early else array.where(start, most, 0), "count")
+    stacks = [wiring.add_loop_output(y, "concatenate") for y in stacked]
+    if stops_early and stacked and count is not None:
+        trips = data_size(wiring.add_loop_output(trip.output), most)
+        stacks = [y[:trips] for y in stacks]
+    return [*(wiring.add_loop_output(each.output) for each in carries), *stacks]
 
 
 class _MayStop(Exception):

@@ -2,14 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from samediff.errors import SameDiffError, choice
-from samediff.graph import SDVariable, cast, known_dims, known_value, literal
+from samediff.errors import choice
+from samediff.graph import SDVariable, cast, known_dims, known_value
 from samediff.graph.types import (
     FLOATS,
     INT64,
-    HostArray,
     as_axes,
     as_axis,
     at_least_float32,
@@ -184,23 +181,3 @@ def top_k(
     node: Node, x: V, k: V | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> Sequence[V]:
     return array.top_k(x, k, axis, bool(largest))  # sorted=0 allows any order, this one too
-
-
-@converter("NonZero")
-def nonzero(node: Node, x: V) -> V:
-    return literal(np.argwhere(_constant_mask(x)).T, INT64)
-
-
-@converter("Compress")
-def compress(node: Node, x: V, condition: V, *, axis: int | None = None) -> V:
-    return array.take(x, np.flatnonzero(_constant_mask(condition)), axis)
-
-
-def _constant_mask(x: V) -> HostArray:
-    value = known_value(x)
-    if value is None:
-        raise SameDiffError(
-            f"the size of its output depends on {x}, which is not a constant. Write that part of "
-            "the model with a mask and Where"
-        )
-    return value

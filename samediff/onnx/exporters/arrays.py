@@ -176,3 +176,10 @@ def fold_in(w: Writer, op: Any, key: V, number: V) -> Value:
 def draw(w: Writer, op: Any, key: V, shape: V) -> Value:
     like = array.broadcast_to(literal(0, op.dtype), shape)
     return w.add(f"{op.onnx_name}Like", like, dtype=TYPE_CODES[op.dtype])
+
+
+@exporter("true_places")
+def true_places(w: Writer, op: Any, mask: V, size: V) -> Value:
+    found = w.add("Squeeze", w.add("NonZero", mask), w.integers([0]))
+    filled = w.add("Concat", found, array.broadcast_to(array.size(mask), [size]), axis=0)
+    return w.add("Slice", filled, w.integers([0]), size[None])

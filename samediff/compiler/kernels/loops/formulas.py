@@ -37,7 +37,7 @@ class Kind(enum.Enum):
     FOLD = enum.auto()  # a reduction or a product, over the `folded` dims
 
 
-class Index(NamedTuple):
+class AxisIndex(NamedTuple):
     """The place along one axis: (offset + Σ stride × the reader's index on an axis) // divisor."""
 
     strides: tuple[tuple[int, int], ...] = ()  # pairs of the reader's axis and its stride
@@ -49,12 +49,12 @@ class Index(NamedTuple):
 class Read(NamedTuple):
     """One element of another value."""
 
-    value: "Value"
-    indices: tuple[Index, ...]
+    value: "TripValue"
+    indices: tuple[AxisIndex, ...]
 
 
 @dataclass(eq=False)
-class Value:
+class TripValue:
     """An array in one trip.
 
     Attributes:
@@ -90,41 +90,41 @@ class Value:
 
 
 @dataclass
-class Body:
+class Trip:
     """What one trip reads, computes and writes. `values` are in an order in which they can run."""
 
-    carries: list[Value]
-    slices: list[Value]
-    fixed: list[Value]
-    following: list[Value]  # the next carries
-    stacked: list[Value]
-    values: list[Value]
+    carries: list[TripValue]
+    slices: list[TripValue]
+    fixed: list[TripValue]
+    following: list[TripValue]  # the next carries
+    stacked: list[TripValue]
+    values: list[TripValue]
 
 
-def along(axis: int, stride: int = 1, offset: int = 0) -> Index:
+def along(axis: int, stride: int = 1, offset: int = 0) -> AxisIndex:
     """The index that follows one of the reader's axes."""
-    return Index(((axis, stride),), offset)
+    return AxisIndex(((axis, stride),), offset)
 
 
-def read(x: Value, axes: Sequence[int] | None = None) -> Read:
+def read(x: TripValue, axes: Sequence[int] | None = None) -> Read:
     """`x` with its axes along those of the reader, and stretched where it has size 1."""
     pairs = zip(range(len(x.shape)) if axes is None else axes, x.shape, strict=True)
-    return Read(x, tuple(along(axis) if size > 1 else Index() for axis, size in pairs))
+    return Read(x, tuple(along(axis) if size > 1 else AxisIndex() for axis, size in pairs))
 
 
-def view(x: Value, shape: Sequence[int], indices: Sequence[Index]) -> Value:
+def view(x: TripValue, shape: Sequence[int], indices: Sequence[AxisIndex]) -> TripValue:
     """An array of that shape, with the elements of `x` at `indices`."""
-    return Value(Kind.FORMULA, tuple(shape), x.dtype, [Read(x, tuple(indices))])
+    return TripValue(Kind.FORMULA, tuple(shape), x.dtype, [Read(x, tuple(indices))])
 
 
-def spread(x: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
+def spread(x: TripValue, shape: Sequence[int], axes: Sequence[int]) -> TripValue:
     """`x` with its axes moved to `axes`, and repeated along the others."""
     return view(x, shape, read(x, axes).indices)
 
 
-def reshaped(x: Value, shape: Sequence[int]) -> Value:
+def reshaped(x: TripValue, shape: Sequence[int]) -> TripValue:
     """`x` in another shape. An axis that is neither split nor merged stays itself."""
-    indices = [Index()] * len(x.shape)
+    indices = [AxisIndex()] * len(x.shape)
     old, new = ([a for a, size in enumerate(dims) if size > 1] for dims in (x.shape, shape))
     while old:
         inner, outer = [old.pop(0)], [new.pop(0)]
@@ -132,11 +132,13 @@ def reshaped(x: Value, shape: Sequence[int]) -> Value:
             (inner if gap < 0 else outer).append((old if gap < 0 else new).pop(0))
         strides = tuple((a, math.prod(shape[a + 1 : outer[-1] + 1])) for a in outer)
         for a in inner:
-            indices[a] = Index(strides, 0, math.prod(x.shape[a + 1 : inner[-1] + 1]), a > inner[0])
+            indices[a] = AxisIndex(
+                strides, 0, math.prod(x.shape[a + 1 : inner[-1] + 1]), a > inner[0]
+            )
     return view(x, shape, indices)
 
 
-def joined(parts: Sequence[Value], axis: int) -> Value:
+def joined(parts: Sequence[TripValue], axis: int) -> TripValue:
     """The parts end to end."""
     reads, length = [], 0
     for part in parts:
@@ -145,12 +147,12 @@ def joined(parts: Sequence[Value], axis: int) -> Value:
         reads.append(Read(part, tuple(indices)))
         length += part.shape[axis]
     shape = (*parts[0].shape[:axis], length, *parts[0].shape[axis + 1 :])
-    return Value(Kind.JOIN, shape, parts[0].dtype, reads, axis=axis)
+    return TripValue(Kind.JOIN, shape, parts[0].dtype, reads, axis=axis)
 
 
-def number(x: float, dtype: DType) -> Value:
+def number(x: float, dtype: DType) -> TripValue:
     """A scalar that is written into the code."""
-    return Value(Kind.FORMULA, (), dtype, formula=c_number(x, dtype))
+    return TripValue(Kind.FORMULA, (), dtype, formula=c_number(x, dtype))
 
 
 def c_number(x: float, dtype: DType) -> str:

@@ -8,9 +8,9 @@ from jax.sharding import PartitionSpec
 
 from samediff.compiler.kernels.cuda import launch
 from samediff.compiler.kernels.kernel import Kernel, Refusal, Site
-from samediff.compiler.kernels.loops.formulas import Value
+from samediff.compiler.kernels.loops.formulas import TripValue
 from samediff.compiler.kernels.loops.primitives import body_of
-from samediff.compiler.kernels.loops.rows import Rows
+from samediff.compiler.kernels.loops.rows import RowAxes
 from samediff.compiler.kernels.loops.writer import write_loop
 from samediff.graph import DType, Shape
 from samediff.graph.attributes import Structure
@@ -34,7 +34,7 @@ class GeneratedLoop(Structure):
             traced.consts,
             body_of(traced.jaxpr, scan.carries, scan.sequences),
         )
-        self.rows = Rows(self.body)
+        self.rows = RowAxes(self.body)
         # Each device takes all rows if they do not divide.
         self.is_split = bool(self.rows.sizes) and self.rows.sizes[0] % devices == 0
         if self.is_split:
@@ -59,7 +59,7 @@ class GeneratedLoop(Structure):
         if mesh is None:
             return on_one_device(*arrays, *self.constants)
 
-        def layouts(values: Sequence[Value], *leading: None) -> list[PartitionSpec]:
+        def layouts(values: Sequence[TripValue], *leading: None) -> list[PartitionSpec]:
             axes = {0: mesh.axis_names} if self.is_split else {}
             return [PartitionSpec(*leading, *map(axes.get, self.rows.numbers(x))) for x in values]  # type: ignore[arg-type]
 
