@@ -326,6 +326,9 @@ class SameDiff(OpGraph):
         refittable: bool = False,
         exclusive_profiles: bool = False,
         checks: bool = True,
+        padded_dims: Sequence[str] | Mapping[str, Sequence[int] | None] = (),
+        updates: Mapping[Any, Named] | None = None,
+        merge_requests: bool = False,
     ) -> Engine:
         """A snapshot of `outputs` in inference mode, fused and compiled for serving.
 
@@ -336,11 +339,21 @@ class SameDiff(OpGraph):
             tf32: Whether float32 products may use TF32; by default, as in `compiler_options`.
             layer_precisions: The precisions of nodes or scopes that are to differ.
             shapes: More sets of input shapes to compile now.
-            batch_dim: A dim's name. A few of its sizes are compiled, and requests are padded.
+            batch_dim: One more of `padded_dims`, and the first.
             refittable: Whether `refit` may change the weights, which are else compiled in.
             exclusive_profiles: Whether a profile serves one context at a time, as in TensorRT 8.
             checks: Whether an index out of range is an error.
+            padded_dims: Names of dims, or a dict of the sizes to compile for each. A few sizes are
+                compiled, and every other size is padded to one of them, with the same results.
+            updates: For variables and placeholders, their values after each run. Each context
+                keeps its own copy on the device.
+            merge_requests: Whether requests that are waiting run as one batch, along the first
+                padded dim.
         """
+        if not isinstance(updates, Mapping | None):
+            raise SameDiffError(
+                "updates is a dict from a variable or placeholder to its next value."
+            )
         variables, options = self._find([outputs], "output"), self.compiler_options
         settings = Settings(
             outputs=[variable.name for variable in variables],
@@ -358,8 +371,11 @@ class SameDiff(OpGraph):
             disabled_passes=sorted(options.disabled_passes),
             tune_xla=options.tune_xla,
             cache_size=options.cache_size,
+            padded_dims=padded_dims or (),
+            merge_requests=bool(merge_requests),
         )
-        return Engine(Plan.of(variables, settings))
+        states = {self[x]: self[y] for x, y in (updates or {}).items()}
+        return Engine(Plan.of(variables, settings, states))
 
     # Training
 

@@ -95,11 +95,11 @@ class Conv(Windowed):
 @axis_rule.register
 def _conv_axes(op: Conv) -> AxisRule:
     x, kernel = op.args
-    mixed, causal = op.mixing(x.shape, op.spatial(op._maps_first(kernel.shape)))
+    mixed = op.mixing(x.shape, op.spatial(op._maps_first(kernel.shape)))
     places, weights = op.spatial(range(x.ndim)), list(own_labels("kernel", kernel.ndim))
     weights[-op.maps_last] = "maps"
     inputs, output = [op.arrange(0, "channels", places), weights], op.arrange(0, "maps", places)
-    return AxisRule(inputs, [output], [*mixed, *["maps"] * (op.groups > 1)], causal=causal)
+    return AxisRule(inputs, [output], [*mixed, *["maps"] * (op.groups > 1)])
 
 
 mark_as_product(Conv)

@@ -61,8 +61,8 @@ def _pool_axes(op: Pool) -> AxisRule:
         moves_channels_last = tuple(places) == (0, axes[-1], *axes[1:-1])
         return {"channels_last": True} if moves_channels_last and not op.channels_last else None
 
-    mixed, causal = op.mixing(op.args[0].shape, op.window)
-    return AxisRule([axes], [axes], mixed, reordered=reordered, causal=causal)
+    mixed = op.mixing(op.args[0].shape, op.window)
+    return AxisRule([axes], [axes], mixed, reordered=reordered)
 
 
 class MaxPool(Pool):

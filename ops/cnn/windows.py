@@ -85,16 +85,14 @@ class Windowed(KeepsDType):
         pairs = enumerate(zip(self.spatial(shape), window, strict=True))
         return [self.place(axis, size, width) for axis, (size, width) in pairs]
 
-    def mixing(self, shape: Shape, window: Shape) -> tuple[list[int], list[int]]:
-        """The axes along which a result reads other places; and those where it looks only back."""
-        mixed, causal = [], []
-        axes = self.spatial(range(len(shape)))
-        for i, (axis, width) in enumerate(zip(axes, concrete(window), strict=True)):
-            reach, place = self.dilation[i] * (width - 1), self.place(i, 10**9, width)
-            looks_back = self.stride[i] == 1 and place.widths == (reach, 0)
-            mixed += [axis] * bool(reach or not looks_back)
-            causal += [axis] * looks_back
-        return mixed, causal
+    def mixing(self, shape: Shape, window: Shape) -> list[int]:
+        """The axes along which a result reads other places than its own."""
+        pairs = enumerate(zip(self.spatial(range(len(shape))), concrete(window), strict=True))
+        return [
+            axis
+            for i, (axis, width) in pairs
+            if (width, self.stride[i], self.place(i, 10**9, width).widths) != (1, 1, (0, 0))
+        ]
 
     def taps(self, x: jax.Array, window: Sequence[int], fill: float) -> Iterator[jax.Array]:
         """For each place in the window, the elements of `x` that it meets as the window slides."""

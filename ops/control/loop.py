@@ -207,8 +207,8 @@ class Loop:
     def _stack(self, value: SDVariable, length: Size, reverse: bool) -> SDVariable:
         rows = self._bound if length is None else as_size(length)
         if rows is None:
-            stack = self._stack_every_trip(value)
-            return flip(stack, 0) if reverse else stack
+            whole = self._stack_every_trip(value)
+            return flip(whole, 0) if reverse else whole
         finals, trips, stack = self._run(value, rows)
         self._finals = self._finals or finals
         assert stack is not None

@@ -53,7 +53,7 @@ class Cumulative(KeepsDType):
 
 @axis_rule.register
 def _cumulative_axes(op: Cumulative) -> AxisRule:
-    return axis_for_axis(op, [op.axis], causal=[] if op.reverse else [op.axis])
+    return axis_for_axis(op, [op.axis])
 
 
 class CumSum(Cumulative):

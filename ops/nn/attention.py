@@ -117,7 +117,7 @@ def _attention_axes(op: Attention) -> AxisRule:
     s, g = "t" if op.causal and q[1] == k[1] else "s", "h" if k[2] in (1, q[2]) else "g"
     masks = [f"bht{s}"[4 - mask.ndim :] for mask in op.args[3:]]
     inputs = ["bthd", f"b{s}{g}d", f"b{s}{g}e", *masks]
-    return AxisRule(inputs, ["bthe"], {s, "h"} - {g}, causal={"t"})
+    return AxisRule(inputs, ["bthe"], {s, "h", *"t" * op.causal} - {g})
 
 
 mark_as_product(Attention)

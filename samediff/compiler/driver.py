@@ -23,10 +23,6 @@ from samediff.graph.traversal import sorted_variables
 from samediff.graph.types import byte_count
 from samediff.runtime.executable import EVALUATION_STREAM, Arguments, Executable, Needs, Results
 
-# Each argument costs a GPU launch about a microsecond, so weights are compiled in, smallest
-# first, up to this many bytes. Beyond it the longer compile is not repaid.
-_BAKED_BYTES = 256 << 20
-
 
 class Compilation:
     """A program for one signature of feeds, after the stages of a recipe.
@@ -144,7 +140,7 @@ class Compilation:
             return [], list(filter(is_held, self.sources))
         frontier = fixed_frontier(self.outputs, is_held)
         fixed = sorted((v for v in frontier if not isinstance(v.op, Literal)), key=byte_count)
-        budget = _BAKED_BYTES if self.recipe.weights == "baked" and self.target.is_cuda else -1
+        budget = (self.target.is_cuda and self.recipe.baked_bytes) or -1
         count = int(np.searchsorted(np.cumsum([byte_count(v) for v in fixed]), budget, "right"))
         return fixed[:count], fixed[count:]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,7 +16,16 @@ import numpy as np
 
 from samediff.compiler.data_sizes import first_stops, past_stops
 from samediff.compiler.padding.numbers import Numbers, as_value
-from samediff.compiler.padding.sizes import CannotPad, Number, Size, Varying, maximum, require
+from samediff.compiler.padding.sizes import (
+    CannotPad,
+    Impossible,
+    Number,
+    Size,
+    Varying,
+    equal,
+    maximum,
+    require,
+)
 from samediff.compiler.padding.values import Axis, Padded
 from samediff.compiler.padding.walk import Values, Walk
 from samediff.compiler.program import Described, Program, Signature, simplify, stand_in
@@ -33,6 +42,7 @@ from samediff.runtime.transfer import to_host
 
 Point: TypeAlias = dict[int, int]  # the true size along each axis of the grid
 Formula: TypeAlias = Callable[[Mapping[str, Size]], Size]
+Prepare: TypeAlias = Callable[["Phase", Sequence[Any]], tuple[Executable, Arguments]]
 
 _MOST_FOLLOWERS = 256
 
@@ -45,7 +55,7 @@ class OpenDims(NamedTuple):
 
 
 @dataclass
-class Progress:
+class RunSoFar:
     """What a run knows so far."""
 
     arrays: dict[SDVariable, Any]
@@ -64,7 +74,7 @@ class OpenProgram:
         signature: Signature,
         examples: Sequence[Any],
         dims: OpenDims = OpenDims(),  # noqa: B008
-        limits: Mapping[int, Sequence[int | None]] = {},
+        limits: Mapping[int, Sequence[int]] = {},
     ) -> None:
         self.walk, self.sources = Walk(), signature.program.sources
         self.lock = threading.RLock()  # phases share the walk
@@ -112,13 +122,20 @@ class OpenProgram:
         """The feeds that tell the device so."""
         return {self._sizes_fed[axis]: np.array(size, INT32) for axis, size in point.items()}
 
-    def run_to_last(
-        self, progress: Progress, prepare: Callable[[Phase], tuple[Executable, Arguments]]
-    ) -> Phase:
+    def run(self, arrays: Sequence[Any], prepare: Prepare) -> list[HostArray]:
+        """The outputs, if no dim is padded."""
+        progress = RunSoFar(dict(zip(self.inputs, arrays, strict=True)), {})
+        last = self.run_to_last(progress, prepare)
+        executable, arguments = prepare(last, last.feeds(progress))
+        outputs = checked_outputs(executable.run(arguments), executable.messages)
+        count = len(outputs) - len(last.counted)
+        return list(map(cut, outputs, last.shapes(progress.point, outputs[count:])))
+
+    def run_to_last(self, progress: RunSoFar, prepare: Prepare) -> Phase:
         """Runs each phase but the last, which it gives."""
         phase = self.first
         while phase.stops:
-            executable, arguments = prepare(phase)
+            executable, arguments = prepare(phase, phase.feeds(progress))
             outputs = checked_outputs(executable.start(arguments), executable.messages)
             phase = phase.advance(outputs, progress)
         if reason := phase.overflow(progress.point) or phase.violation(progress.point):
@@ -130,6 +147,7 @@ class Phase:
     """As much of a program as can run before the host must look at a value.
 
     Attributes:
+        path: The sizes, or their ranges, that led to it from the first phase.
         stops: The nodes that wait for that; none in the last phase.
         state: For each new state that the last phase gives, the input whose place it can take.
     """
@@ -140,8 +158,9 @@ class Phase:
         outputs: Variables,
         values: Values,
         carried: Mapping[SDVariable, SDVariable],
+        path: tuple[Hashable, ...] = (),
     ) -> None:
-        self._whole, self._grid = whole, whole.walk.grid
+        self._whole, self._grid, self.path = whole, whole.walk.grid, path
         self._followers: BoundedCache[_Follower] = BoundedCache(_MOST_FOLLOWERS)
         with whole.lock, deriving(whole.sd, "padding"):
             try:
@@ -153,7 +172,7 @@ class Phase:
             self.signature = Signature(Program(rewrite(results, replace=carried), whole.sources))
         self.examples = [Described(x.shape) for x in self.signature.placeholders]
 
-    def feeds(self, progress: Progress) -> list[Any]:
+    def feeds(self, progress: RunSoFar) -> list[Any]:
         """An array for each placeholder of its signature."""
         return [progress.arrays[x] for x in self.signature.placeholders]
 
@@ -173,14 +192,14 @@ class Phase:
         )
         return [tuple(map(known, sizes)) for sizes in self._sizes]
 
-    def advance(self, outputs: Sequence[Any], progress: Progress) -> Phase:
+    def advance(self, outputs: Sequence[Any], progress: RunSoFar) -> Phase:
         """Notes this phase's outputs, and gives the phase that they call for."""
         seen = to_host(outputs[: len(self.stops)])
         progress.arrays.update(zip(self._left, outputs[len(self.stops) :], strict=True))
         for is_exact in (False, True):
             ranges = [_ranges(each, is_exact) for each in seen]
             key = tuple(x.tobytes() if r is None else r for x, r in zip(seen, ranges, strict=True))
-            follow = functools.partial(self._follower, seen, ranges)
+            follow = functools.partial(self._follower, seen, ranges, key)
             phase, axes = self._followers.get(key) or self._followers.fill(key, follow)
             if phase is not None:
                 point = {a: seen[i].item(j) for a, (i, j) in axes.items()}
@@ -191,9 +210,10 @@ class Phase:
         raise SameDiffError(reason)
 
     def _follower(
-        self, seen: Sequence[HostArray], ranges: Sequence[Sequence[range] | None]
+        self, seen: Sequence[HostArray], ranges: Sequence[Sequence[range] | None], key: Hashable
     ) -> _Follower:
-        whole, values, found, axes = self._whole, dict(self._values), {}, {}
+        whole, values, found = self._whole, dict(self._values), {}
+        axes: dict[int, tuple[int, int]] = {}
         with whole.lock:
             for i, (op, value, own) in enumerate(zip(self.stops, seen, ranges, strict=True)):
                 with deriving(op.sd, op.name, op.location):
@@ -208,7 +228,7 @@ class Phase:
                     found[op] = _standing_for(as_value(entries, value.dtype), op, values)
             try:
                 rest = simplify(past_stops(self._outputs, found))
-                return _Follower(Phase(whole, rest, values, self._carried), axes)
+                return _Follower(Phase(whole, rest, values, self._carried, (*self.path, key)), axes)
             except SameDiffError:
                 if not axes:
                     raise
@@ -259,12 +279,15 @@ class Phase:
         self._carried.update(zip(arrays, self._left, strict=True))
         return arrays
 
-    def _finish(self) -> Variables:
+    def _finish(self) -> list[SDVariable]:
         """The results, the sizes that the device counted, and the new state."""
         walk, states = self._whole.walk, self._whole.states
         values = [y.compact() for y in walk.follow(self._outputs, self._values)]
         count = len(values) - len(states)
-        new = list(map(self._stored, states, values[count:]))
+        try:
+            new = list(map(self._stored, states, values[count:]))
+        except Impossible as error:
+            raise SameDiffError(f"The {self._grid.asker} {error}.") from None
         self._sizes = [y.sizes for y in values]
         self.counted = self._grid.counted_in(n for sizes in self._sizes for n in sizes)
         counts = [self._grid.axes[a].variable for a in self.counted]
@@ -277,9 +300,11 @@ class Phase:
         for a, (size, limit) in enumerate(zip(y.sizes, self._whole.states[leaf], strict=True)):
             dim = f"axis {a}" + (f" ({leaf.shape[a]!r})" if isinstance(leaf.shape[a], str) else "")
             reason = f"would grow past {limit} along {dim}. Call reset_state, or widen the profile"
-            if limit is not None and grid.counted_in([size]):
+            if isinstance(leaf.shape[a], int):
+                require(equal(size, limit), f"would change its fixed size along axis {a}")
+            elif grid.counted_in([size]):
                 require(size <= limit, reason)
-            elif limit is not None:
+            else:
                 self._limits.setdefault(size <= limit, f"the {grid.asker} {reason}")
             if old.axes[a].is_padded and (size <= old.axes[a].room) is not False:
                 require(size <= old.axes[a].room, f"needs more room along {dim}")

@@ -26,7 +26,8 @@ class Recipe:
         stages: Run in order. One may change the outputs, to add gradients or to tap inner values.
         name: What traces call the program.
         weights: "read" passes each weight as it is. "folded" passes what follows from the weights
-            alone, and "baked" also writes some of that into the code.
+            alone.
+        baked_bytes: How much of that an NVIDIA GPU's code may hold instead.
         checks: Whether ops check their inputs.
         watch: Sees each node as it is lowered.
         is_embedded: Whether the program is only traced, into a function of somebody else's.
@@ -34,7 +35,8 @@ class Recipe:
 
     stages: Sequence[Stage] = ()
     name: str = "run"
-    weights: Literal["read", "folded", "baked"] = "read"
+    weights: Literal["read", "folded"] = "read"
+    baked_bytes: int = 0
     checks: bool = True
     watch: Watcher | None = None
     is_embedded: bool = False

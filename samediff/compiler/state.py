@@ -10,7 +10,7 @@ from samediff.graph import DType, DynamicCustomOp, SDVariable, Shape, literal
 from samediff.graph.context import deriving
 from samediff.graph.effects import current_effects
 from samediff.graph.rewrite import Variables, redirected
-from samediff.graph.types import BOOL, INT64
+from samediff.graph.types import BOOL, INT64, concrete
 from samediff.ops import array
 from samediff.ops.array.scattering import Scatter
 from samediff.ops.array.slicing import DynamicUpdateSlice
@@ -42,7 +42,12 @@ def kept_on_failure(outputs: Variables, old: Sequence[SDVariable | None]) -> Var
     first, fenced, parts = len(outputs) - len(old), {}, {}
     with deriving(outputs[0].sd, "state"):
         for i, (x, y) in enumerate(zip(old, outputs[first:], strict=True), first):
-            if y.op and y not in fenced and (part := _overwritten(x, y.op)) is not None:
+            if (
+                x is not None
+                and y.op
+                and y not in fenced
+                and (part := _overwritten(x, y.op)) is not None
+            ):
                 whole, parts[i] = Fence.node(x, part).outputs  # so that it is read first
                 fenced[y] = y.op.rebuilt([whole, *y.op.args[1:]]).outputs[0]
         moved = redirected([*outputs, *parts.values()], fenced)
@@ -60,13 +65,15 @@ def kept_on_failure(outputs: Variables, old: Sequence[SDVariable | None]) -> Var
     return results
 
 
-def _overwritten(x: SDVariable | None, write: DynamicCustomOp) -> SDVariable | None:
+def _overwritten(x: SDVariable, write: DynamicCustomOp) -> SDVariable | None:
     """The part of `x` that a node replaces, if that is what it does."""
-    if x is None or not write.args or write.args[0] is not x:
+    if not write.args or write.args[0] is not x:
         return None
     if isinstance(write, DynamicUpdateSlice):
         return UncheckedSlice.of(x, write.args[1], literal(write.args[2].shape, INT64))
     if isinstance(write, Scatter) and write.reduction == "update":
         indices = write.args[1]
-        return array.gather_nd(x, indices % literal(x.shape[: indices.shape[-1]], indices.dtype))
+        return array.gather_nd(
+            x, indices % literal(x.shape[: concrete(indices.shape)[-1]], indices.dtype)
+        )
     return None

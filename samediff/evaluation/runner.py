@@ -10,7 +10,7 @@ import numpy as np
 
 from samediff.compiler.driver import Compilation
 from samediff.compiler.options import CompilerOptions
-from samediff.compiler.phases import OpenProgram, Phase, Progress, cut
+from samediff.compiler.phases import OpenProgram, Phase
 from samediff.compiler.program import Program, Signature
 from samediff.compiler.recipes import EVALUATION, Recipe, cleaned_up
 from samediff.compiler.target import Target
@@ -94,8 +94,8 @@ class Runner:
     def _run_phases(
         self, key: Hashable, signature: Signature, arrays: Sequence[Any]
     ) -> list[HostArray]:
-        def prepare(phase: Phase) -> tuple[Executable, Arguments]:
-            executable, arguments = self._prepare(phase, phase.signature, phase.feeds(progress))
+        def prepare(phase: Phase, feeds: Sequence[Any]) -> tuple[Executable, Arguments]:
+            executable, arguments = self._prepare(phase, phase.signature, feeds)
             if arguments.entropy is not None:  # a draw that two phases make must be the same
                 entropies.append(arguments.entropy)
                 arguments = arguments._replace(entropy=entropies[0])
@@ -106,12 +106,7 @@ class Runner:
             return OpenProgram(signature, arrays)
 
         whole, entropies = self._open.get(key) or self._open.fill(key, open_program), list[Any]()
-        progress = Progress(dict(zip(whole.inputs, arrays, strict=True)), {})
-        last = whole.run_to_last(progress, prepare)
-        executable, arguments = prepare(last)
-        outputs = checked_outputs(executable.run(arguments), executable.messages)
-        count = len(outputs) - len(last.counted)
-        return list(map(cut, outputs, last.shapes(progress.point, outputs[count:])))
+        return whole.run(arrays, prepare)
 
     def _with_optional_inputs(
         self, feeds: Feeds | None

@@ -31,7 +31,6 @@ class AxisRule(NamedTuple):
         broadcasts: Whether inputs with fewer axes meet the last axes of the others.
         reordered: The attributes to change if axis `a` moves to `places[a]`, or None if the op
             cannot run so. An op that has this labels its first output's axes by their numbers.
-        causal: The mixed labels along which a result depends on earlier places only.
         sizes: For each input that holds sizes, by its position, the label that each entry sizes.
         indexed: For each label that is read or written at indices, where those are.
     """
@@ -41,7 +40,6 @@ class AxisRule(NamedTuple):
     mixed: Collection[Hashable] = ()
     broadcasts: bool = False
     reordered: Callable[[Sequence[int]], Mapping[str, Any] | None] | None = None
-    causal: Collection[Hashable] = ()
     sizes: Mapping[int, Labels] = {}
     indexed: Mapping[Hashable, Indices] = {}
 

@@ -9,14 +9,16 @@ import numpy as np
 from samediff.compiler import CompilerOptions
 from samediff.compiler.driver import Compilation
 from samediff.compiler.job import Job
-from samediff.compiler.program import Program
+from samediff.compiler.phases import OpenProgram
+from samediff.compiler.program import Program, Signature
 from samediff.compiler.recipes import FUSE, Recipe, Stage, precision
+from samediff.errors import SameDiffError
 from samediff.graph import VariableType
 from samediff.graph.traversal import dependents, sorted_ops
 from samediff.graph.types import FLOATS, HostArray
 from samediff.inference.plan import Plan
 from samediff.inference.weights import Weights
-from samediff.runtime.executable import Arguments
+from samediff.runtime.executable import Arguments, Executable
 
 
 class Deviation(NamedTuple):
@@ -28,6 +30,8 @@ class Deviation(NamedTuple):
 
 def deviation(value: HostArray, exact: HostArray) -> Deviation:
     """How far `value` is from `exact`."""
+    if np.shape(value) != np.shape(exact):  # rounding changed a size that the data decides
+        return Deviation(np.inf, np.inf)
     value, exact = np.asarray(value, float).ravel(), np.asarray(exact, float).ravel()
     error = np.subtract(value, exact, np.zeros_like(exact), where=value != exact)
     scale = np.linalg.norm(exact[np.isfinite(exact)])
@@ -46,26 +50,40 @@ def compare(
     """The deviations of the engine's `results`; with `per_layer`, of each node before them."""
 
     def run(stages: Sequence[Stage], options: CompilerOptions) -> list[tuple[str, HostArray]]:
-        recipe = Recipe(stages, checks=False)
-        compilation = Compilation(plan.signature, arrays, recipe, plan.target, options)
-        arguments = Arguments(
-            [arrays[i] for i in compilation.needs.feed_positions],
-            list(map(weights.fold, compilation.weights)),
-            entropy=np.zeros(2, np.uint32) if compilation.needs.entropy else None,
-        )
-        values = compilation.compile().run(arguments).outputs
-        return [(y.name, value) for y, value in zip(compilation.outputs, values, strict=True)]
+        def compiled(signature: Signature, feeds: Sequence[Any]) -> tuple[Executable, Arguments]:
+            compilation = Compilation(
+                signature, feeds, Recipe(stages, checks=False), plan.target, options
+            )
+            names[:] = [y.name for y in compilation.outputs]
+            return compilation.compile(), Arguments(
+                [feeds[i] for i in compilation.needs.feed_positions],
+                list(map(weights.fold, compilation.weights)),
+                entropy=np.zeros(2, np.uint32) if compilation.needs.entropy else None,
+            )
 
+        names: list[str] = []
+        if plan.signature.has_data_sizes:
+            whole = OpenProgram(plan.signature, arrays)
+            values = whole.run(arrays, lambda phase, feeds: compiled(phase.signature, feeds))
+        else:
+            executable, arguments = compiled(plan.signature, arrays)
+            values = list(executable.run(arguments).outputs)
+        return list(zip(names, values, strict=False))
+
+    if per_layer and plan.signature.has_data_sizes:
+        raise SameDiffError(
+            "per_layer needs sizes that no data decides. Compare the outputs alone."
+        )
     exactly, found = dataclasses.replace(plan.options, tf32=False), {}
     if per_layer:
         taps = FUSE, _tap_layers
         pairs = zip(
             run((*taps, precision(plan.precision)), plan.options), run(taps, exactly), strict=True
         )
-        layers = list(pairs)[: -len(plan.outputs)]
+        layers = list(pairs)[: -len(plan.outputs) - len(plan.states)]
         found = {name: deviation(value, exact) for (_, value), (name, exact) in layers}
     # With no pass, so that a fault in one shows too.
-    for name, (_, exact) in zip(plan.settings.outputs, run((), exactly), strict=True):
+    for name, (_, exact) in zip(plan.settings.outputs, run((), exactly), strict=False):
         found[name] = deviation(results[name], exact)
     return found
 

@@ -5,22 +5,28 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from samediff.errors import SameDiffError
-from samediff.graph import known_value
-from samediff.graph.data import AnyArray, as_array, can_be_fed
+from samediff.graph import SDVariable, known_value
+from samediff.graph.data import as_array, can_be_fed
 from samediff.graph.feeds import columns_of
 from samediff.graph.graph import Graph
-from samediff.graph.types import as_int, is_concrete
+from samediff.graph.types import HostArray, as_int, is_concrete
 from samediff.graph.variable import Feeds
 from samediff.inference.buffers import input_view, output_view, private_copy
 from samediff.inference.errors import EngineError, ErrorCode, ErrorRecorder, recorded
 from samediff.inference.plan import Binding
-from samediff.inference.profiles import InputSizes, with_minus_one
-from samediff.inference.request import Request
+from samediff.inference.profiles import InputSizes
+from samediff.inference.request import Request, Started
+from samediff.inference.routes import Route
+from samediff.inference.running import Run
+from samediff.inference.state import State
+from samediff.runtime.executable import Results
 
 if TYPE_CHECKING:
     from samediff.inference.engine import Engine
@@ -56,7 +62,7 @@ class ExecutionContext:
         self.enqueue_emits_profile, self.debug_sync = True, False
         self.error_recorder: ErrorRecorder | None = engine.error_recorder
         self._engine, self._plan, self._profile = engine, engine._plan, profile
-        self._device = engine._device
+        self._device, self._state = engine._device, State(engine._plan)
         self._drawing = engine._plan.graph if seed is None else Graph(seed)
         # Replaced, never changed, so that threads see a whole one.
         self._input_sizes: InputSizes = {}
@@ -84,7 +90,10 @@ class ExecutionContext:
 
     @recorded()
     def enqueue(self, feeds: Feeds | None = None) -> Request:
-        """Starts a run, and returns at once. The caller may reuse its inputs immediately."""
+        """Starts a run, and returns at once. The caller may reuse its inputs immediately.
+
+        It does wait for the checks of a run with state, and for a size that has no bound.
+        """
         return self._start(_copies(self._read(feeds, copy=True)))
 
     @recorded(False)
@@ -97,6 +106,21 @@ class ExecutionContext:
     def enqueue_v2(self, bindings: Sequence[Any]) -> Request:
         """As `execute_v2`, but returns at once; `result()` fills the outputs."""
         return self._start_v2(bindings, copy=True)
+
+    # State
+
+    @recorded()
+    def get_state(self, name: str | SDVariable) -> HostArray:
+        """A copy of what the next run gets for this key of the engine's `updates`."""
+        profile, weights = self._plan.profiles[self._active_profile()], self._engine._router.weights
+        return self._state.value(_name(name), profile, weights.values)
+
+    @recorded(False)
+    def reset_state(self, name: str | SDVariable | None = None) -> bool:
+        """Puts all state, or that of one name, back to its start."""
+        self._check_open()
+        self._state.reset(None if name is None else _name(name))
+        return True
 
     # Shapes
 
@@ -197,8 +221,9 @@ class ExecutionContext:
         return self.profiler is not None
 
     def close(self) -> None:
-        """Frees its profile. Any later use is an error."""
+        """Frees its profile and its state. Any later use is an error."""
         self._closed = True
+        self._state.reset(None)
         self._engine._hold_profile(self, None)
 
     def __enter__(self) -> Self:
@@ -259,16 +284,16 @@ class ExecutionContext:
             return sizes if is_shape else self._plan.inputs.values(binding.name, sizes).shape
         if binding.is_input or len(input_sizes) < len(self._plan.inputs.dynamic):
             return binding.shape
-        return with_minus_one(self._engine._typed_output(binding, input_sizes).shape)
+        return self._engine._output_shape(binding, input_sizes, self._profile or 0)
 
-    def _read(self, feeds: Feeds | None, copy: bool = False) -> list[AnyArray]:
-        inputs = self._plan.inputs
-        if type(feeds) is not dict or feeds.keys() != inputs.by_name.keys():
+    def _read(self, feeds: Feeds | None, copy: bool = False) -> list[Any]:
+        inputs, states = self._plan.inputs, self._plan.states
+        if type(feeds) is not dict or feeds.keys() != self._plan.required:
             feeds = self._by_name(feeds)
         arrays = []
         for name, x in inputs.by_name.items():
-            data = feeds[name]
-            if not can_be_fed(data, x.dtype):
+            data = feeds.get(name)
+            if not (name in states if data is None else can_be_fed(data, x.dtype)):
                 data = as_array(
                     private_copy(data) if copy else data, x.dtype, f"The feed for {name!r}"
                 )
@@ -282,77 +307,113 @@ class ExecutionContext:
                 "Feeds are a dict from input name to data. For a list, use execute_v2."
             )
         named = self._plan.inputs.named(feeds or {})
-        if missing := [name for name in self._plan.inputs.by_name if name not in named]:
+        for name in named.keys() & self._plan.weights.keys():
+            raise SameDiffError(f"{name!r} is a variable, and only placeholders are fed.")
+        if missing := [name for name in self._plan.required if name not in named]:
             raise SameDiffError(f"The engine needs a feed for {missing}. Add it to the feeds.")
         return named
 
     def _start_v2(self, arrays: Sequence[Any], copy: bool) -> Request:
-        self._active_profile()
+        profile = self._active_profile()
         bindings, input_sizes, inputs = self._plan.bindings, self._input_sizes, self._plan.inputs
         if not isinstance(arrays, list | tuple) or len(arrays) != len(bindings):
             raise SameDiffError(
                 f"Expected a list with one array for each of {[b.name for b in bindings]}."
             )
-        self._require(input_sizes, inputs.dynamic)
+        unfed = {b.name for b, x in zip(bindings, arrays, strict=True) if x is None and b.is_input}
+        unfed &= self._plan.states.keys()
+        self._require(input_sizes, [name for name in inputs.dynamic if name not in unfed])
         if not self._expected.sizes.items() <= input_sizes.items():
             message = (
                 "Another thread has changed the shapes that this one set. Set them again, or give "
                 "each thread a context of its own."
             )
             raise EngineError(message, ErrorCode.INVALID_STATE)
-        feeds: list[AnyArray] = []
+        input_sizes = input_sizes | self._state.shapes(
+            unfed, self._plan.profiles[profile], input_sizes
+        )
+        feeds: list[Any] = []
         buffers = []
         for binding, array in zip(bindings, arrays, strict=True):
             shape = self._dimensions(binding, input_sizes)
-            if binding.is_shape_input:  # as in TensorRT, the values that were set count
+            if binding.is_input and binding.name in unfed:
+                feeds.append(None)
+            elif -1 in shape:
+                raise SameDiffError(
+                    f"The data decides the size of the output {binding.name!r}, so no array can be "
+                    "made ready for it. Use execute or enqueue."
+                )
+            elif binding.is_shape_input:  # as in TensorRT, the values that were set count
                 feeds.append(inputs.values(binding.name, input_sizes[binding.name]))
             elif binding.is_input:
                 feeds.append(input_view(private_copy(array) if copy else array, binding, shape))
             else:
                 buffers.append(output_view(array, binding, shape))
+        feeds += [None] * (len(inputs.placeholders) - len(feeds))
         awaited = not copy and all(isinstance(buffer, np.ndarray) for buffer in buffers)
         request = self._start(_copies(feeds) if copy else feeds, awaited)
         request._buffers = buffers
         return request
 
-    def _start(self, arrays: list[AnyArray], awaited: bool = False) -> Request:
-        """An `awaited` run may take the short way, which ends with its results on the host."""
-        engine, profile = self._engine, self._active_profile()
-        route, compiled = engine._route(profile, arrays, self.strict)
-        variant, weights, cut = route.variant, engine._weights, None
-        self._input_sizes, self._expected.sizes = route.input_sizes, {}
-        self._compile_count += compiled
-        code = variant.executable
-        if self._memory_budget is not None and code.scratch_bytes > self._memory_budget:
-            raise EngineError(
-                f"These shapes need {code.scratch_bytes:,} bytes of scratch memory, over the "
-                f"budget of {self._memory_budget:,}. Call "
-                "set_device_memory(engine.device_memory_size).",
-                ErrorCode.FAILED_ALLOCATION,
-            )
-        if route.padding:
-            arrays, cut = route.padding.pad(arrays), route.padding.cut
-        arguments = variant.arguments(arrays, weights, self._drawing)
-        messages = code.messages
-        if self.debug_sync:
-            results, messages = variant.run_layer_by_layer(arguments)
-        elif self.profiler is None:
-            results = code.run(arguments) if awaited else code.start(arguments)
+    def _start(self, arrays: list[Any], awaited: bool = False) -> Request:
+        """State that is not fed is None among `arrays`."""
+        profile, router, merger = self._active_profile(), self._engine._router, self._engine._merger
+        run: Started | Future[Any]
+        if self._plan.states:
+            with self._state.lock:
+                given = self._state.completed(
+                    arrays, self._plan.profiles[profile], router.weights.values
+                )
+                run = Run(self, self._route(profile, given), self.strict).advance(
+                    self._state, given, awaited
+                )
         else:
-            results, times = variant.run_profiled(arguments)
-            self._last_times = times
-            if self.enqueue_emits_profile:
-                self._report(times)
-        return Request(self._plan.settings.outputs, results, messages, cut, self.error_recorder)
+            route = self._route(profile, arrays)
+            if not merger or not self._can_merge(arrays):
+                run = Run(self, route, self.strict).start(arrays, awaited)
+            elif awaited:
+                outputs = merger.execute(
+                    profile, arrays, partial(self._run_now, profile), self.strict
+                )
+                run = Started(Results(outputs), ())
+            else:
+                run = merger.enqueue(
+                    profile, _copies(arrays), partial(self._run_now, profile), self.strict
+                )
+        if self.profiler is not None and self.enqueue_emits_profile and not self.debug_sync:
+            self._report(self._last_times or ())
+        return Request(self._plan.settings.outputs, run, self.error_recorder)
 
-    def _report(self, times: Sequence[tuple[str, float]]) -> None:
+    def _route(self, profile: int, arrays: Sequence[Any]) -> Route:
+        route = self._engine._router.route(profile, arrays, self.strict)
+        self._input_sizes, self._expected.sizes = route.input_sizes, {}
+        return route
+
+    def _can_merge(self, arrays: Sequence[Any]) -> bool:
+        """What watches, bounds or seeds a run is for one context's alone."""
+        is_watched = self.debug_sync or self.profiler is not None or self._memory_budget is not None
+        is_on_host = all(isinstance(x, np.ndarray) for x in arrays)
+        return is_on_host and not is_watched and self._drawing is self._plan.graph
+
+    def _run_now(self, profile: int, arrays: Sequence[Any], strict: bool) -> Sequence[Any]:
+        route = self._engine._router.route(profile, arrays, strict)
+        return Run(self, route, strict).start(arrays, awaited=True).result()
+
+    def _check_profiler(self) -> None:
         if not hasattr(self.profiler, "report_layer_time"):
             message = "A profiler needs a method report_layer_time(name, ms), as Profiler() has."
             raise EngineError(message, ErrorCode.INVALID_CONFIG)
+
+    def _report(self, times: Sequence[tuple[str, float]]) -> None:
+        self._check_profiler()
         for name, ms in times:
             self.profiler.report_layer_time(name, ms)
 
 
-def _copies(arrays: Sequence[AnyArray]) -> list[AnyArray]:
+def _name(key: str | SDVariable) -> str:
+    return key.name if isinstance(key, SDVariable) else key
+
+
+def _copies(arrays: Sequence[Any]) -> list[Any]:
     """JAX may read a NumPy array after the call has returned."""
     return [array.copy() if isinstance(array, np.ndarray) else array for array in arrays]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -15,18 +16,19 @@ from samediff.errors import SameDiffError, suggest
 from samediff.graph import SDVariable
 from samediff.graph.data import host_copy
 from samediff.graph.device import current_device
-from samediff.graph.feeds import check_shapes
 from samediff.graph.graph import Graph
 from samediff.graph.rewrite import Variables
 from samediff.graph.variable import Feeds
 from samediff.inference import comparison
-from samediff.inference.batching import Batching
+from samediff.inference.buckets import Buckets
 from samediff.inference.context import ExecutionContext
 from samediff.inference.errors import EngineError, ErrorCode, ErrorRecorder, recorded
 from samediff.inference.inspector import Inspection
-from samediff.inference.padding import BatchPadding
+from samediff.inference.merging import Merger
 from samediff.inference.plan import Binding, Plan
-from samediff.inference.profiles import InputSizes, Range, at_bound
+from samediff.inference.profiles import Extent, InputSizes, Range, at_bound, with_minus_one
+from samediff.inference.routes import Router
+from samediff.inference.state import State
 from samediff.inference.summary import summarise
 from samediff.inference.variant import Variant
 from samediff.inference.weights import Weights
@@ -35,16 +37,6 @@ from samediff.runtime.device import on_nvidia_gpu, start_cudnn
 from samediff.storage.container import read_file, write_file
 from samediff.storage.documents import interpreting
 from samediff.tables import Table
-
-_REMEMBERED_SHAPES = 4096
-
-
-class Route(NamedTuple):
-    """How requests of one profile and one set of sizes are served."""
-
-    variant: Variant
-    input_sizes: InputSizes
-    padding: BatchPadding | None
 
 
 class Engine:
@@ -59,30 +51,18 @@ class Engine:
     """
 
     def __init__(self, plan: Plan, checksum: str | None = None) -> None:
+        """The `checksum` is that of its file, if it was loaded."""
         self.error_recorder: ErrorRecorder | None = None
-        self._plan, self._checksum = plan, checksum  # that of its file, if it was loaded
-        self._device = current_device()
-        self._weights = Weights({name: np.asarray(x._stored()) for name, x in plan.weights.items()})
-        dim = plan.settings.batch_dim
-        self._batching = None if dim is None else Batching(plan, dim, was_accepted=bool(checksum))
+        self._plan, self._device = plan, current_device()
         self._lock = threading.RLock()
         self._holders: weakref.WeakValueDictionary[int, ExecutionContext] = (
             weakref.WeakValueDictionary()
         )
         self._typed: BoundedCache[Variables] = BoundedCache(plan.options.cache_size)
-        self._routes: BoundedCache[tuple[Hashable, InputSizes, Any]] = BoundedCache(
-            _REMEMBERED_SHAPES
-        )
-        self._late: BoundedCache[Variant] = BoundedCache(plan.options.cache_size)
-        self._planned: dict[Hashable, Variant] = {}
-        batched = self._batching.compiled_sizes() if self._batching else ()
-        planned = {self._key(s): s for s in (*self._at_bound("opt"), *plan.shapes, *batched)}
-        for key, input_sizes in planned.items():
-            self._planned[key] = self._compile(input_sizes)
-        if self._batching:
-            self._batching.compile_paddings(
-                (s, self._planned[k].compilation.outputs) for k, s in planned.items()
-            )
+        buckets = [Buckets(plan, i) for i in range(len(plan.profiles))]
+        self._merger = Merger(plan) if plan.settings.merge_requests else None
+        weights = Weights({name: np.asarray(x._stored()) for name, x in plan.weights.items()})
+        self._router = Router(plan, buckets, weights, checksum)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -98,7 +78,7 @@ class Engine:
         """Writes the graph, weights and settings, atomically. Compiled code goes to the cache."""
         with self._lock:
             checksum = write_file(path, "engine", *self._plan.encoded())
-            for variant in self._planned.values():
+            for variant in self._router.variants():
                 variant.persist(checksum)
 
     def create_execution_context(
@@ -164,9 +144,9 @@ class Engine:
     @property
     def device_memory_size(self) -> int:
         """The most scratch bytes that a run needs. Asking compiles each profile's `max`."""
-        for input_sizes in self._at_bound("max"):
-            self._variant(self._key(input_sizes), input_sizes, strict=False)
-        return max((each.executable.scratch_bytes for each in self._variants()), default=0)
+        for profile, input_sizes in self._at_bound("max").items():
+            self._variant(profile, input_sizes)
+        return max((each.executable.scratch_bytes for each in self._router.variants()), default=0)
 
     # Looking inside, and refitting
 
@@ -176,7 +156,7 @@ class Engine:
         input_sizes = (
             usual[0] if usual and shapes is None else self._plan.inputs.input_sizes(shapes or {})
         )
-        variant, _ = self._variant(self._key(input_sizes), input_sizes, strict=False)
+        variant = self._variant(0, input_sizes)
         code, summary = variant.executable, summarise(variant.compilation)
         return Inspection(variant.layers, code.xla_options, code.scratch_bytes, summary)
 
@@ -188,8 +168,11 @@ class Engine:
         context.error_recorder = None
         results = context.execute(feeds)
         with jax.default_device(self._device):
-            arrays = context._read(feeds)
-            return comparison.compare(self._plan, self._weights, arrays, results, per_layer)
+            weights, profiles = self._router.weights, self._plan.profiles
+            arrays = State(self._plan).completed(
+                context._read(feeds), profiles[profile], weights.values
+            )
+            return comparison.compare(self._plan, weights, arrays, results, per_layer)
 
     @property
     def refittable_weights(self) -> list[str]:
@@ -222,10 +205,10 @@ class Engine:
                     f"The weight {name!r} has shape {own[name].shape}, not {changes[name].shape}."
                 )
         with self._lock:
-            refitted = Weights({**self._weights.values, **changes})
-            for variant in self._variants():
+            refitted = Weights({**self._router.weights.values, **changes})
+            for variant in self._router.variants():
                 variant.bind(refitted)
-            self._weights = refitted
+            self._router.weights = refitted
             for name, array in changes.items():
                 own[name]._array = array
         return True
@@ -239,13 +222,14 @@ class Engine:
 
         rows = [row(binding) for binding in self.bindings]
         header = ("Index", "Binding", "Role", "Type", "Shape", "Profiles (min..opt..max)")
-        return Table(header, rows, f"{self.precision}; executables: {len(self._variants())}")
+        return Table(header, rows, f"{self.precision}; executables: {len(self._router.variants())}")
 
     def __str__(self) -> str:
         return str(self._table())
 
     def __repr__(self) -> str:
-        inputs, outputs = list(self._plan.inputs.by_name), list(self._plan.settings.outputs)
+        inputs = [each.name for each in self.bindings if each.is_input]
+        outputs = list(self._plan.settings.outputs)
         return f"<Engine {inputs} -> {outputs}, {self.precision}>"
 
     def _repr_html_(self) -> str:
@@ -268,70 +252,25 @@ class Engine:
     def _typed_output(self, binding: Binding, input_sizes: InputSizes) -> SDVariable:
         plan = self._plan
         outputs = self._typed.fill(
-            self._key(input_sizes),
+            tuple(input_sizes[name] for name in plan.inputs.dynamic),
             lambda: plan.signature.specialise(plan.inputs.examples(input_sizes)).outputs,
         )
-        return outputs[binding.position - len(plan.signature.placeholders)]
+        return outputs[binding.position - len(plan.bindings) + len(plan.outputs)]
 
-    def _route(self, profile: int, arrays: Sequence[Any], strict: bool) -> tuple[Route, bool]:
-        """The route for these feeds, and whether finding it took a compile."""
-        request = profile, self._plan.signature.key(arrays)
-        key, input_sizes, padding = self._routes.get(request) or self._routes.fill(
-            request, lambda: self._find_route(profile, arrays)
-        )
-        if (variant := self._planned.get(key)) is not None:
-            return Route(variant, input_sizes, padding), False
-        compiled_for = (
-            self._batching.resized(input_sizes, padding.padded)
-            if self._batching and padding
-            else input_sizes
-        )
-        variant, compiled = self._variant(key, compiled_for, strict)
-        return Route(variant, input_sizes, padding), compiled
+    def _output_shape(self, binding: Binding, input_sizes: InputSizes, profile: int) -> Extent:
+        """A padded engine looks it up, which is much quicker than typing the graph again."""
+        plan = self._plan
+        with contextlib.suppress(SameDiffError):
+            if plan.padded_dims and (shapes := self._router.route_for(profile, input_sizes).shapes):
+                return shapes[binding.position - len(plan.bindings) + len(plan.outputs)]
+        return with_minus_one(self._typed_output(binding, input_sizes).shape)
 
-    def _find_route(
-        self, profile: int, arrays: Sequence[Any]
-    ) -> tuple[Hashable, InputSizes, BatchPadding | None]:
-        inputs = self._plan.inputs
-        check_shapes(
-            {x: tuple(array.shape) for x, array in zip(inputs.placeholders, arrays, strict=True)}
-        )
-        input_sizes = inputs.input_sizes_of(arrays)
-        inputs.check(self._plan.profiles[profile], profile, input_sizes)
-        key, batching = self._key(input_sizes), self._batching
-        if (
-            batching
-            and key not in self._planned
-            and (padding := batching.padding(profile, input_sizes))
-        ):
-            return self._key(batching.resized(input_sizes, padding.padded)), input_sizes, padding
-        return key, input_sizes, None
+    def _variant(self, profile: int, input_sizes: InputSizes) -> Variant:
+        """The first executable that these sizes run."""
+        code = self._router.code_for(profile, input_sizes)
+        return self._router.variant(code, code.first, strict=False)[0]
 
-    def _variant(
-        self, key: Hashable, input_sizes: InputSizes, strict: bool
-    ) -> tuple[Variant, bool]:
-        if (variant := self._planned.get(key) or self._late.get(key)) is not None:
-            return variant, False
-        if strict:
-            raise EngineError(
-                f"The sizes {input_sizes} are not compiled, and the context is strict. List them "
-                "in build_engine(shapes=...), or name a batch_dim.",
-                ErrorCode.INVALID_CONFIG,
-            )
-        variant = self._late.fill(key, lambda: self._compile(input_sizes))
-        return variant, variant.was_compiled
-
-    def _compile(self, input_sizes: InputSizes) -> Variant:
-        with jax.default_device(self._device):
-            return Variant(self._plan, input_sizes, self._weights, self._checksum)
-
-    def _variants(self) -> list[Variant]:
-        return [*self._planned.values(), *self._late.values()]
-
-    def _key(self, input_sizes: InputSizes) -> Hashable:
-        return tuple(input_sizes[name] for name in self._plan.inputs.dynamic)
-
-    def _at_bound(self, bound: str) -> list[InputSizes]:
+    def _at_bound(self, bound: str) -> dict[int, InputSizes]:
         """Each profile's "opt" or "max" sizes."""
-        complete = (p for p in self._plan.profiles if len(p) == len(self._plan.inputs.dynamic))
-        return [at_bound(profile, bound) for profile in complete]
+        count, profiles = len(self._plan.inputs.dynamic), enumerate(self._plan.profiles)
+        return {n: at_bound(profile, bound) for n, profile in profiles if len(profile) == count}

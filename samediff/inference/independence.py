@@ -1,4 +1,4 @@
-"""Shows that the rows of a batch do not influence each other, so that padding is harmless.
+"""Shows that the rows of a batch neither mix nor know their place, so requests can share one.
 
 The graph is typed for the largest batch, and each op's axis rule says where the batch goes. The
 numbers that follow from its size are computed for every size, and may only size the batch's axis.
@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Mapping
 import numpy as np
 
 from samediff.compiler.program import stand_in
+from samediff.compiler.trial import tried_labels
 from samediff.errors import SameDiffError
 from samediff.graph import DynamicCustomOp, SDVariable, Subgraph, known_dims, known_value, literal
 from samediff.graph.body import BodyOp
@@ -22,7 +23,6 @@ from samediff.graph.types import HostArray, concrete
 from samediff.inference.plan import Plan
 from samediff.inference.profiles import InputSizes
 from samediff.inference.rows import FEWEST_ROWS, MixesRows, Rows, SizeNumbers
-from samediff.inference.trial import LARGEST_TRIAL, tried_rows
 from samediff.ops.array.joining import Concatenate
 from samediff.ops.array.shapes import Reshape
 from samediff.ops.array.sizes import BroadcastTo
@@ -31,14 +31,16 @@ from samediff.ops.gradient.recompute import Fence
 from samediff.ops.random.distributions import Draw
 
 _COMBINES = "combines the rows of the batch"
+_PLACED = "depends on a row's place in the batch"
 _DEPENDS = "gives a row a result that depends on the rest of the batch"
+_SMALLEST_WALK = 5  # enough sizes to tell a multiple from other growth
 
 
 def output_batch_axes(
     plan: Plan, input_axes: Mapping[str, int], sizes_for: Callable[[int], InputSizes], largest: int
 ) -> list[int | None]:
-    """The batch axis of each output, or None. Raises `MixesRows` unless padding is safe."""
-    walk = _Walk(max(largest, LARGEST_TRIAL))
+    """The batch axis of each output, or None. Raises `MixesRows` unless requests can be merged."""
+    walk = _Walk(max(largest, _SMALLEST_WALK))
     inputs = _inputs(plan, sizes_for(walk.size))
     walk.rows |= {x: Rows(input_axes[x.name], 1) for x in inputs.values() if x.name in input_axes}
     try:
@@ -52,6 +54,8 @@ def output_batch_axes(
     for name, y in zip(plan.settings.outputs, outputs, strict=True):
         if y in walk.numbers:
             raise MixesRows(f"the output {name!r} follows from the batch size")
+        if walk.knows_its_place(y):
+            raise MixesRows(f"the output {name!r} {_PLACED}")
         if y in walk.rows and not walk.is_batch_major(y):
             raise MixesRows(f"the output {name!r} merges the batch with an earlier dim")
     return [walk.rows[y].axis if y in walk.rows else None for y in outputs]
@@ -78,8 +82,37 @@ class _Walk:
         return transform(outputs, lambda op, args: self._follow(op, args, live), inputs)
 
     def is_batch_major(self, x: SDVariable) -> bool:
-        """Whether padding comes at the end of its axis, and nowhere else."""
+        """Whether each row's entries lie together."""
         return self._dim(x) == self.size * self.rows[x].run
+
+    def knows_its_place(self, x: SDVariable) -> bool:
+        """Whether it follows from shapes alone, and is not the same in every row."""
+        rows = self.rows.get(x)
+        if rows is None or rows.is_uniform or not x._static:
+            return False
+        return not self._repeats(np.asarray(known_value(x)), rows)
+
+    def _repeats(self, values: HostArray, rows: Rows) -> bool:
+        by_row = np.moveaxis(values, rows.axis, -1).reshape(-1, self.size, rows.run)
+        return np.array_equal(by_row, by_row[:, :1].repeat(self.size, 1), equal_nan=True)
+
+    def _check_places(self, op: DynamicCustomOp, args: Variables) -> None:
+        if not op.outputs[0]._static and any(map(self.knows_its_place, args)):
+            raise MixesRows(f"the {op} {_PLACED}")
+
+    def _tried_rows(self, op: DynamicCustomOp) -> list[Rows]:
+        if any(x in self.numbers for x in op.args):
+            raise MixesRows(f"the {op} uses the batch size as a number")
+        layouts = {(self._dim(x), self.rows[x].run) for x in op.args if x in self.rows}
+        labels = [
+            [0 if x in self.rows and a == self.rows[x].axis else None for a in range(x.ndim)]
+            for x in op.args
+        ]
+        found = tried_labels(op, labels, from_both_ends=True) if len(layouts) == 1 else None
+        if found is None or any(sum(map(bool, growth)) != 1 for growth in found):
+            raise MixesRows(f"the {op} {_DEPENDS}")
+        ((_, run),) = layouts
+        return [Rows(a, run * each[1]) for growth in found for a, each in enumerate(growth) if each]
 
     def _dim(self, x: SDVariable) -> int:
         return concrete(x.shape)[self.rows[x].axis]
@@ -112,13 +145,14 @@ class _Walk:
             return [self._reshaped(op)]
         if (rule := axis_rule(op)) is not None:
             return self._by_rule(op, rule)
+        self._check_places(op, op.args)
 
         def facts(x: SDVariable) -> Hashable:
             known = known_value(x)
             return x.dtype, x.shape, self.rows.get(x), known is None or known.tobytes()
 
         if (key := (op.key, *map(facts, op.args))) not in self._tried:
-            self._tried[key] = tried_rows(op, self.rows, self.numbers)
+            self._tried[key] = self._tried_rows(op)
         return list(self._tried[key])
 
     def _growing(self, op: DynamicCustomOp, sizes: SDVariable) -> list[int]:
@@ -144,14 +178,14 @@ class _Walk:
         labels = {*carriers, *sized}
         for x, own in zip(op.args, rule.inputs, strict=True):
             fixed = (a for a in range(x.ndim) if x not in self.rows or a != self.rows[x].axis)
-            if any(own[a] in labels - sized and x.shape[a] != 1 for a in fixed):
+            if any(own[a] in labels and x.shape[a] != 1 for a in fixed):
                 raise MixesRows(f"the {op} pairs the rows of the batch with those of {x.name!r}")
         if len(labels) > 1 or labels & rule.indexed.keys():
             is_safe = self._indexes_own_rows(op, rule, labels, carriers)
         else:
             (label,) = labels
-            looks_back = label in rule.causal and self.is_batch_major(carriers[label])
-            is_safe = label not in rule.mixed or looks_back
+            is_safe = label not in rule.mixed
+            self._check_places(op, op.args)
         if not is_safe:
             return [None] * len(op.outputs)
 
@@ -211,8 +245,20 @@ class _Walk:
             dim = self._dim(x)
         else:
             return False
-        row = np.arange(self._dim(indices)) // run
-        return bool((np.moveaxis(values, axis, -1) // (dim // self.size) == row).all())
+        beside = (
+            indices.op.args if column is not None and isinstance(indices.op, Concatenate) else ()
+        )
+        others = [x for x in op.args if x is not indices] + [
+            x for i, x in enumerate(beside) if i != column
+        ]
+        self._check_places(op, others)
+        if column is not None and not beside and indices.shape[-1] != 1:
+            rest = np.delete(np.asarray(known_value(indices)), column, -1)
+            if not self._repeats(rest, self.rows[indices]):
+                return False
+        row, within = np.divmod(values, dim // self.size)
+        is_own = (np.moveaxis(row, axis, -1) == np.arange(self._dim(indices)) // run).all()
+        return bool(is_own) and self._repeats(within, self.rows[indices])
 
     def _follow_bodies(self, old: BodyOp, args: Variables) -> Variables:
         leading, operands = args[: old.leading], args[old.leading :]
@@ -221,6 +267,7 @@ class _Walk:
         if isinstance(old, Cond) and (taken := known_value(args[0])) is not None:
             return self._run(old.branches[not taken], operands)
         op = old.rebuilt(args)
+        self._check_places(op, args)
         if any(x in self.numbers for x in operands[: old.varying]):
             raise MixesRows(f"the {op} uses the batch size as a number")
         trips = self._trips(op, leading)

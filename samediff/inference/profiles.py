@@ -97,6 +97,16 @@ class Inputs:
             if x.name in self.dynamic
         }
 
+    def dims_of(self, input_sizes: InputSizes) -> dict[str, int]:
+        """The size of each dim that has a name."""
+        return {
+            dim: size
+            for name, sizes in input_sizes.items()
+            if name not in self.shape_inputs
+            for dim, size in zip(self.by_name[name].shape, sizes, strict=True)
+            if isinstance(dim, str)
+        }
+
     def values(self, name: str, sizes: Extent) -> HostArray:
         """The feed of a shape input."""
         x = self.by_name[name]
@@ -152,8 +162,10 @@ class Inputs:
             for axis, (least, size, most) in enumerate(zip(low, sizes, high, strict=True)):
                 if not least <= size <= most:
                     place = f"Entry {axis}" if name in self.shape_inputs else f"Axis {axis}"
+                    dim = None if name in self.shape_inputs else self.by_name[name].shape[axis]
+                    wider = f" for the dim {dim!r}" if isinstance(dim, str) else ""
                     raise SameDiffError(
                         f"{place} of the input {name!r} is {size}, outside the range "
                         f"{least}..{most} of profile {number}. Select another profile, or build "
-                        "with a wider one."
+                        f"with a wider one{wider}."
                     )

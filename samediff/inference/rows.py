@@ -12,18 +12,17 @@ from samediff.graph.abstract import as_outputs
 from samediff.graph.known import on_host
 from samediff.graph.types import HostArray, concrete, element_count
 
-# A batch of 1 is never padded, or padded to.
+# A size of 1 stretches to any, so it tells nothing.
 FEWEST_ROWS = 2
 _MOST_NUMBERS = 64
 
 
 class MixesRows(SameDiffError):
-    """Padding is not safe, for this reason."""
+    """Requests cannot share a batch, for this reason."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(
-            f"Padding the batch would change the results: {reason}. Build without batch_dim, and "
-            "list the sizes to compile in shapes=."
+            f"Merging requests would change their results: {reason}. Leave merge_requests out."
         )
 
 

@@ -1,4 +1,4 @@
-"""An engine compiled for one set of sizes."""
+"""One executable of an engine: a bucket's, or that of one of its phases."""
 
 import functools
 import logging
@@ -8,23 +8,27 @@ from typing import Any
 import jax
 
 from samediff.compiler.driver import Compilation
+from samediff.compiler.phases import Phase
 from samediff.compiler.recipes import Recipe, serving
 from samediff.compiler.xla import tracing
 from samediff.graph import DynamicCustomOp
-from samediff.graph.graph import Graph
 from samediff.graph.registry import is_built_in
 from samediff.graph.traversal import nested_ops
 from samediff.graph.types import describe_type
+from samediff.inference.buckets import Bucket
 from samediff.inference.inspector import Layer, fused_layers
 from samediff.inference.plan import Plan
 from samediff.inference.profiler import PROGRAM_NAME, layer_times
-from samediff.inference.profiles import InputSizes
 from samediff.inference.weights import Weights
 from samediff.runtime import disk_cache
 from samediff.runtime.device import start_cudnn
-from samediff.runtime.executable import ENGINE_STREAM, Arguments, Executable, Results
+from samediff.runtime.executable import Arguments, Executable, Results
 
 logger = logging.getLogger("samediff")
+
+# Each argument costs a GPU launch about a microsecond, so weights are compiled in, smallest
+# first, up to this many bytes. Beyond it the longer compile is not repaid.
+_BAKED_BYTES = 256 << 20
 
 
 class Variant:
@@ -34,9 +38,16 @@ class Variant:
     """
 
     def __init__(
-        self, plan: Plan, input_sizes: InputSizes, weights: Weights, checksum: str | None
+        self,
+        plan: Plan,
+        bucket: Bucket,
+        phase: Phase | None,
+        weights: Weights,
+        checksum: str | None,
+        sharing: int,
     ) -> None:
-        self._plan, self._input_sizes = plan, input_sizes
+        """It is one of so many that are `sharing` the allowance for weights in their code."""
+        self._plan, self._bucket, self._phase, self._sharing = plan, bucket, phase, sharing
         self._setup = disk_cache.describe_setup()  # as it is now, when the code is made
         self._traceable: tuple[Executable, list[Layer]] | None = None
         self._bound: tuple[Weights | None, list[jax.Array]] = None, []
@@ -56,17 +67,16 @@ class Variant:
         recipe = Recipe(
             serving(plan.precision),
             PROGRAM_NAME,
-            weights="folded" if plan.settings.refittable else "baked",
+            weights="folded",
+            baked_bytes=0 if plan.settings.refittable else _BAKED_BYTES // self._sharing,
             checks=plan.settings.checks,
         )
-        feeds = plan.inputs.examples(self._input_sizes)
+        if phase := self._phase:
+            return Compilation(
+                phase.signature, phase.examples, recipe, plan.target, plan.options, phase.state
+            )
+        feeds = plan.inputs.examples(dict(self._bucket.sizes))
         return Compilation(plan.signature, feeds, recipe, plan.target, plan.options)
-
-    def arguments(self, arrays: Sequence[Any], weights: Weights, graph: Graph) -> Arguments:
-        """What the executable takes: from one array per input, and the random bits of `graph`."""
-        positions, _, is_random = self.executable.needs
-        entropy = graph._entropy_for(ENGINE_STREAM, graph._next_evaluation()) if is_random else None
-        return Arguments([arrays[i] for i in positions], self.bind(weights), (), entropy)
 
     def run_layer_by_layer(self, arguments: Arguments) -> tuple[Results, Sequence[str]]:
         """Runs each node by itself, waits for it and logs it. Also gives the checks' messages."""
@@ -90,7 +100,9 @@ class Variant:
             # A trace of a CUDA graph does not say which layer a kernel belongs to.
             if self._plan.target.is_cuda:
                 code = self.compilation.lower().without_cuda_graphs().compile()
-            jax.block_until_ready(code.start(arguments))  # loads the kernels
+            with jax.enable_x64(True):
+                spare = jax.tree.map(jax.numpy.copy, arguments.state)
+            jax.block_until_ready(code.start(arguments._replace(state=spare)))  # loads the kernels
             self._traceable = code, self._layers_of(code)
         code, layers = self._traceable
         return layer_times(lambda: code.start(arguments), layers)
@@ -117,11 +129,10 @@ class Variant:
 
     def _cache_key(self, checksum: str) -> str:
         # The file names a user's op, but does not hold its code, which may have changed.
-        is_settled = all(map(_is_the_librarys, nested_ops(self._plan.outputs)))
+        is_settled = all(map(_is_the_librarys, nested_ops(self._plan.signature.program.outputs)))
         text = "" if is_settled else self.compilation.lower().program.as_text()
-        return disk_cache.key_of(
-            self._setup, checksum, self._plan.target, sorted(self._input_sizes.items()), text
-        )
+        path = self._phase.path if self._phase else ()
+        return disk_cache.key_of(self._setup, checksum, self._plan.target, self._bucket, path, text)
 
 
 def _is_the_librarys(op: DynamicCustomOp) -> bool:

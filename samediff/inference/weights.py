@@ -1,5 +1,6 @@
 """An engine's weights, folded and on the device, shared by all of its executables."""
 
+import threading
 from collections.abc import Hashable, Mapping, Sequence
 
 import jax
@@ -16,7 +17,7 @@ class Weights:
     """One set of values. A refit makes a new set, so a request never sees half of each."""
 
     def __init__(self, values: Mapping[str, HostArray]) -> None:
-        self.values = values
+        self.values, self._lock = values, threading.Lock()
         self._on_device: dict[Hashable, jax.Array] = {}
 
     def fold(self, variable: SDVariable) -> HostArray:
@@ -27,8 +28,9 @@ class Weights:
         """As `fold`. What another executable folded in the same way is not held twice."""
         keys = [_recipe(variable) for variable in variables]
         for key, variable in zip(keys, variables, strict=True):
-            if key not in self._on_device:
-                self._on_device[key] = to_device(self.fold(variable))
+            with self._lock:
+                if key not in self._on_device:
+                    self._on_device[key] = to_device(self.fold(variable))
         return [self._on_device[key] for key in keys]
 
     def _read(self, leaf: SDVariable) -> HostArray:

@@ -1,6 +1,7 @@
-"""Wherever the axis rules let a case be padded, padding it changes nothing."""
+"""Each case along each axis: padding changes nothing, and nor does sharing a batch if allowed."""
 
 import contextlib
+import re
 
 import numpy as np
 import pytest
@@ -17,8 +18,11 @@ from samediff.inference.plan import Plan, Settings
 from samediff.inference.rows import MixesRows
 from samediff.testing.arguments import OpArguments
 from tests.catalogue.kit import all_cases, few_examples, is_random, sampled
+from tests.padding import poisoned
 
 FEW, PADDED = 3, 7
+# These have an axis that cannot be padded, such as that of a matrix to invert.
+REFUSED = "none"
 
 
 def test_every_op_has_a_rule():
@@ -61,14 +65,15 @@ def with_gradients(case, arguments, shapes, values):
     return [outputs, sd.grad(floats, varied)] if has_gradients else [outputs]
 
 
-def check_padding(case, arguments, axes):
+def check_axes(name, arguments, axes):
+    case = all_cases()[name]
     rng = np.random.default_rng(0)
     drawn = [arguments.draw(rng) for _ in range(PADDED)]
     values = drawn[0]
 
-    def feeds(size):
+    def feeds(size, start=0):
         return values | {
-            k: np.stack([np.take(each[k], 0, axis) for each in drawn[:size]], axis)
+            k: np.stack([np.take(each[k], 0, axis) for each in drawn[start : start + size]], axis)
             for k, axis in axes.items()
         }
 
@@ -83,30 +88,63 @@ def check_padding(case, arguments, axes):
     except SameDiffError:  # the op must know that dim
         return
     for outputs in groups:
-        plan = Plan.of(outputs, Settings([y.name for y in outputs]))
-        with contextlib.suppress(MixesRows):
-            found = output_batch_axes(plan, axes, shapes, PADDED)
-            if is_random(outputs):
-                continue
-            few, padded = (outputs[0].sd.output(feeds(n), outputs).values() for n in (FEW, PADDED))
-            for exact, result, axis in zip(few, padded, found, strict=True):
-                kept = None if axis is None else range(result.shape[axis] // PADDED * FEW)
-                result = result if axis is None else np.take(result, kept, axis)
-                np.testing.assert_allclose(
-                    result, exact, 1e-9, 1e-9, err_msg=f"{axes}", strict=True
-                )
+        check_merging(outputs, axes, shapes, feeds)
+        check_padding(name, outputs, axes, shapes, feeds)
+
+
+def check_merging(outputs, axes, shapes, feeds):
+    plan = Plan.of(outputs, Settings([y.name for y in outputs]))
+    with contextlib.suppress(MixesRows):
+        found = output_batch_axes(plan, axes, shapes, PADDED)
+        if is_random(outputs):
+            return
+        sd, middle = outputs[0].sd, range(2, 2 + FEW)
+        alone, together = (sd.output(f, outputs).values() for f in (feeds(FEW, 2), feeds(PADDED)))
+        for exact, result, axis in zip(alone, together, found, strict=True):
+            if axis is not None:
+                rows = np.split(result, PADDED, axis)
+                result = np.concatenate([rows[i] for i in middle], axis)
+            np.testing.assert_allclose(result, exact, 1e-9, 1e-9, err_msg=f"{axes}", strict=True)
+
+
+def check_padding(name, outputs, axes, shapes, feeds):
+    sd, expected = outputs[0].sd, {}
+    for size in (1, FEW, PADDED - 1):
+        with contextlib.suppress(SameDiffError):
+            expected[size] = sd.output(feeds(size), outputs)
+    inputs = sd._runner.signatures.values()[-1]
+    if not expected or inputs.static or axes.keys().isdisjoint(x.name for x in inputs.placeholders):
+        return
+    profile = {k: (shapes(1)[k], shapes(max(expected))[k], shapes(PADDED)[k]) for k in axes}
+    try:
+        engine = sd.build_engine(outputs, [profile], padded_dims={"batch": []})
+    except SameDiffError as error:
+        assert "cannot run on padding" in str(error)
+        assert re.fullmatch(REFUSED, name.partition("-")[0]), f"{axes}: {error}"
+        return
+    context = engine.create_execution_context(strict=not inputs.has_data_sizes)
+    for size in (1, FEW, PADDED - 1):
+        if size not in expected:
+            with poisoned(), pytest.raises(SameDiffError):
+                context.execute(feeds(size))
+            continue
+        with poisoned():
+            results = context.execute(feeds(size))
+        for result, exact in zip(results.values(), expected[size].values(), strict=True):
+            assert result.shape == exact.shape
+            if not is_random(outputs):
+                where = f"{axes} at {size}"
+                np.testing.assert_allclose(result, exact, 1e-9, 1e-9, err_msg=where, strict=True)
 
 
 @pytest.mark.parametrize("name", sampled(12))
 def test_what_is_accepted_agrees(name):
-    case = all_cases()[name]
-
     @few_examples
-    @given(case.arguments)
+    @given(all_cases()[name].arguments)
     def check(drawn):
         arguments = OpArguments(drawn)
         if all(0 not in a.shape for a in arguments.arrays):
             for axes in batch_choices(arguments):
-                check_padding(case, arguments, axes)
+                check_axes(name, arguments, axes)
 
     check()

@@ -76,7 +76,7 @@ def _cond(op: Cond, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padded]:
             own = {size for y in results for size in y.sizes}
             counts = (variable_of(both[side] if both[side] in own else 0) for both in leaving)
             branches.append(walk.checked([*map(_in_room, results, rooms), *counts]))
-    outputs = Cond.around(since, predicate, *branches, op.sd._new_family()).outputs
+    outputs = Cond.around(since, predicate, branches[0], branches[1], op.sd._new_family()).outputs
     counted = {
         both: walk.grid.add(range(max(map(most, both)) + 1), count)
         for both, count in zip(leaving, outputs[len(pairs) :], strict=True)

@@ -35,7 +35,7 @@ def aligned(
 
     A size of 1 stretches, unless the label is `rigid`. Some labels are `sized` by the node.
     """
-    inputs, padded = list(inputs), {}
+    inputs, padded = list(inputs), dict[Hashable, Axis]()
     places: dict[Hashable, list[tuple[int, int]]] = {label: [] for label in sized}
     for i, own in enumerate(labels):
         for a, label in enumerate(own):
@@ -85,7 +85,7 @@ def by_labels(
     keeps_mixed: bool = False,
 ) -> list[Padded]:
     """The node's outputs. Along an axis that it mixes, it must ignore a `neutral` value."""
-    inputs, sized = list(inputs), {}
+    inputs, sized = list(inputs), dict[Hashable, Size]()
     for i in op.static_inputs():
         if i in rule.sizes:
             sized |= dict(zip(rule.sizes[i], known_sizes(inputs[i]), strict=True))

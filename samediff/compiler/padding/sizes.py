@@ -192,7 +192,7 @@ class Grid:
         if not axes:
             return scalar(table)
         table = np.ascontiguousarray(table)
-        key = axes, table.dtype, hashlib.blake2b(table.view(np.uint8)).digest()
+        key = axes, table.dtype, hashlib.blake2b(table.data).digest()
         lookup = functools.partial(self._looked_up, axes, table)
         return self._by_table.setdefault(key, Varying(self, axes, table, build or lookup))
 
