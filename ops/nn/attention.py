@@ -11,6 +11,7 @@ import numpy as np
 
 from samediff.errors import SameDiffError
 from samediff.graph import DType, Operand, SDVariable, Shape, as_variable, cast, promote
+from samediff.graph.operands import as_integers
 from samediff.graph.rules import (
     AxisRule,
     axis_rule,
@@ -18,13 +19,15 @@ from samediff.graph.rules import (
 )
 from samediff.graph.types import (
     BOOL,
+    FLOATS,
+    INT64,
     as_int,
     at_least_float32,
     is_misaligned,
     may_broadcast_to,
     unify,
 )
-from samediff.ops.array import expand_dims
+from samediff.ops.array import arange, expand_dims, size, where
 from samediff.ops.linear import KeepsDType
 
 __all__ = ["dot_product_attention"]
@@ -123,6 +126,34 @@ def _attention_axes(op: Attention) -> AxisRule:
 mark_as_product(Attention)
 
 
+def as_mask(mask: Operand, query: SDVariable, key: SDVariable) -> SDVariable:
+    """A user's mask as floats or booleans with the four axes of the scores."""
+    given, q, k = as_variable(mask), query.shape, key.shape
+    given = given if given.dtype.kind in "fV" else cast(given, BOOL)
+    if len(q) == len(k) == 4 and is_misaligned(given.shape, scores := (q[0], q[2], q[1], k[1])):
+        raise SameDiffError(
+            f"The mask {given} would meet the last dims of the scores, {scores}. Give it those "
+            "axes: for padding, mask[:, None, None, :]."
+        )
+    return expand_dims(given, range(4 - given.ndim))
+
+
+def keeping(seen: SDVariable, mask: SDVariable | None = None) -> SDVariable:
+    """An attention mask that also hides the keys that are not `seen`."""
+    if mask is None:
+        return seen
+    return where(seen, mask, -math.inf) if mask.dtype in FLOATS else mask & seen
+
+
+def _per_row(numbers: Operand, name: str) -> SDVariable:
+    given = cast(as_integers(numbers, name), INT64)
+    if given.ndim > 1:
+        raise SameDiffError(
+            f"{name} is one integer, or one for each row of the batch, not {given}."
+        )
+    return given.reshape(-1, 1, 1, 1)
+
+
 def dot_product_attention(
     query: Operand,
     key: Operand,
@@ -130,24 +161,29 @@ def dot_product_attention(
     mask: Operand | None = None,
     causal: bool = False,
     scale: float | None = None,
+    query_offset: Operand | None = None,
+    key_lengths: Operand | None = None,
 ) -> SDVariable:
     """Attention of query [B, T, H, D] over key [B, S, G, D] and value [B, S, G, E]: [B, T, H, E].
 
     G divides H; fewer key heads than query heads is grouped-query attention. `mask` broadcasts to
     [B, H, T, S]: floats are added to the scores, and booleans say which keys count. With `causal`,
     query t sees keys 0 to t. A query that sees no key gives zeros. `scale` defaults to 1/sqrt(D).
+
+    For decoding, causal query t sees keys 0 to t + `query_offset`, and only the first `key_lengths`
+    keys count. Each is one integer, or one for each row of the batch.
     """
-    inputs = promote(query, key, value, to_float=True)
+    inputs = list(promote(query, key, value, to_float=True))
+    if query_offset is not None and not causal:
+        raise SameDiffError("query_offset moves the edge of the causal mask. Pass causal=True too.")
     if mask is not None:
-        given = as_variable(mask)
-        given = given if given.dtype.kind in "fV" else cast(given, BOOL)
-        q, k = (x.shape for x in inputs[:2])
-        if len(q) == len(k) == 4 and is_misaligned(given.shape, scores := (q[0], q[2], q[1], k[1])):
-            raise SameDiffError(
-                f"The mask {given} would meet the last dims of the scores, {scores}. Give it those "
-                "axes: for padding, mask[:, None, None, :]."
-            )
-        inputs.append(expand_dims(given, range(4 - given.ndim)))
+        inputs.append(as_mask(mask, *inputs[:2]))
+    if query_offset is not None:
+        last = _per_row(query_offset, "query_offset") + arange(size(inputs[0], 1))[:, None]
+        inputs[3:], causal = [keeping(arange(size(inputs[1], 1)) <= last, *inputs[3:])], False
+    if key_lengths is not None:
+        lengths = _per_row(key_lengths, "key_lengths")
+        inputs[3:] = [keeping(arange(size(inputs[1], 1)) < lengths, *inputs[3:])]
     if scale is None:
         scale = 1 / math.sqrt(as_int(inputs[0].shape[-1], "With no scale given, the head size", 1))
     return Attention.of(*inputs, scale=float(scale), causal=bool(causal))

@@ -21,8 +21,11 @@ from tests.catalogue.kit import all_cases, few_examples, is_random, sampled
 from tests.padding import poisoned
 
 FEW, PADDED = 3, 7
-# These have an axis that cannot be padded, such as that of a matrix to invert.
-REFUSED = "none"
+# The nodes with an axis that cannot be padded, such as that of a matrix to invert.
+REFUSED = (
+    "The (argmax_pool|cholesky|ctc|det|eigh?|inv|lu|pinv|qr|slogdet|solve|svd|svdvals|sd_expm"
+    "|sd_fourier|sd_print) node .* cannot run on padding|its window, or the channels of its groups"
+)
 
 
 def test_every_op_has_a_rule():
@@ -65,8 +68,7 @@ def with_gradients(case, arguments, shapes, values):
     return [outputs, sd.grad(floats, varied)] if has_gradients else [outputs]
 
 
-def check_axes(name, arguments, axes):
-    case = all_cases()[name]
+def check_axes(case, arguments, axes):
     rng = np.random.default_rng(0)
     drawn = [arguments.draw(rng) for _ in range(PADDED)]
     values = drawn[0]
@@ -89,7 +91,7 @@ def check_axes(name, arguments, axes):
         return
     for outputs in groups:
         check_merging(outputs, axes, shapes, feeds)
-        check_padding(name, outputs, axes, shapes, feeds)
+        check_padding(outputs, axes, shapes, feeds)
 
 
 def check_merging(outputs, axes, shapes, feeds):
@@ -107,7 +109,7 @@ def check_merging(outputs, axes, shapes, feeds):
             np.testing.assert_allclose(result, exact, 1e-9, 1e-9, err_msg=f"{axes}", strict=True)
 
 
-def check_padding(name, outputs, axes, shapes, feeds):
+def check_padding(outputs, axes, shapes, feeds):
     sd, expected = outputs[0].sd, {}
     for size in (1, FEW, PADDED - 1):
         with contextlib.suppress(SameDiffError):
@@ -119,8 +121,7 @@ def check_padding(name, outputs, axes, shapes, feeds):
     try:
         engine = sd.build_engine(outputs, [profile], padded_dims={"batch": []})
     except SameDiffError as error:
-        assert "cannot run on padding" in str(error)
-        assert re.fullmatch(REFUSED, name.partition("-")[0]), f"{axes}: {error}"
+        assert re.search(REFUSED, str(error)), f"{axes}: {error}"
         return
     context = engine.create_execution_context(strict=not inputs.has_data_sizes)
     for size in (1, FEW, PADDED - 1):
@@ -145,6 +146,6 @@ def test_what_is_accepted_agrees(name):
         arguments = OpArguments(drawn)
         if all(0 not in a.shape for a in arguments.arrays):
             for axes in batch_choices(arguments):
-                check_axes(name, arguments, axes)
+                check_axes(all_cases()[name], arguments, axes)
 
     check()

@@ -11,6 +11,7 @@ from samediff.compiler.padding.sizes import (
     CannotPad,
     Size,
     Varying,
+    equal,
     maximum,
     minimum,
     most,
@@ -139,8 +140,11 @@ def _scatter(op: Scatter, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padd
     rule, depth = axis_rule(op), inputs[1].sizes[-1]
     assert rule is not None
     (x, indices, updates), _ = aligned(inputs, rule.inputs)
-    if not depth or x.sizes != inputs[0].sizes or indices.sizes != inputs[1].sizes:
-        raise CannotPad("its updates do not have the shape that its indices need")
+    if not depth:
+        raise CannotPad("its index tuples are empty")
+    for given, stretched in zip(inputs, (x, indices), strict=False):  # only the updates may stretch
+        for old, new in zip(given.sizes, stretched.sizes, strict=True):
+            require(equal(old, new), "gets updates that do not fit its indices")
     for a in range(depth):
         x = _indexable(x, a)
     columns = [

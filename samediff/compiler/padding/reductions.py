@@ -10,18 +10,18 @@ from samediff.compiler.padding.sizes import CannotPad, equal, most, require, var
 from samediff.compiler.padding.values import SINGLE, Axis, Padded
 from samediff.compiler.padding.walk import Walk, padding_rule
 from samediff.graph import DynamicCustomOp, SDVariable, cast, literal, widened
-from samediff.graph.rules import AxisRule, axis_rule
-from samediff.graph.types import BOOL, FLOATS, value_range
+from samediff.graph.rules import AxisRule, axis_rule, broadcast_labels
+from samediff.graph.types import FLOATS, value_range
 from samediff.ops import array
 from samediff.ops.array.filtering import TruePlaces
 from samediff.ops.array.sizes import SumTo
-from samediff.ops.array.sorting import Ordering, TopK
+from samediff.ops.array.sorting import Ordering, SearchSorted, TopK
 from samediff.ops.image.boxes import NonMaxSuppression
 from samediff.ops.linalg.products import Product
 from samediff.ops.math import minimum, rsqrt, square
 from samediff.ops.math.cumulative import Cumulative
 from samediff.ops.math.reductions import ArgExtreme, Extreme, Max, Mean, Prod, Sum
-from samediff.ops.nn.attention import Attention
+from samediff.ops.nn.attention import Attention, keeping
 from samediff.ops.nn.normalization import Normalize
 from samediff.ops.nn.softmaxes import LogSoftmax, Softmax
 
@@ -81,13 +81,14 @@ def _mean(op: Mean, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padded]:
 
 @padding_rule.register
 def _normalize(op: Normalize, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padded]:
-    (x,) = inputs
+    x, *affine = aligned(inputs, broadcast_labels(op, len(inputs[0].axes)))[0]
     if set(x.padded_axes).isdisjoint(op.axes):
         return _ignoring(None, op, inputs)
     wide, reduced = widened(x.array), _reduced(x, op.axes)
     mean = _mean_of(x, op.axes) if op.center else array.zeros([a.room for a in reduced], wide.dtype)
     variance = _mean_of(Padded(square(wide - mean), x.axes), op.axes)
-    y = cast((wide - mean) * rsqrt(variance + op.epsilon), x.array.dtype)
+    y = (wide - mean) * rsqrt(variance + op.epsilon)
+    y = cast(y * affine[0].array + affine[1].array if affine else y, x.array.dtype)
     return [Padded(y, x.axes), Padded(mean, reduced), Padded(variance, reduced)]
 
 
@@ -127,6 +128,14 @@ def _order(op: Ordering, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padde
 
 
 @padding_rule.register
+def _search(op: SearchSorted, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padded]:
+    vector, values = inputs[0].compact(), inputs[1]
+    latest = math.nan if vector.array.dtype in FLOATS else value_range(vector.array.dtype)[1]
+    places = op.rebuilt([vector.filled(latest).array, values.array]).outputs[0]
+    return [Padded(minimum(places, variable_of(vector.sizes[0])), values.axes)]
+
+
+@padding_rule.register
 def _true_places(op: TruePlaces, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padded]:
     mask, axis = inputs[0].compact().filled(False), Axis.of(*known_sizes(inputs[1]))
     places = op.rebuilt([mask.array, literal(axis.room)]).outputs[0]
@@ -150,16 +159,8 @@ def _attend(op: Attention, inputs: Sequence[Padded], walk: Walk) -> Sequence[Pad
     if "g" in padded or ("h" in padded and g == "g" and k.axes[2] != SINGLE):
         raise CannotPad("the number of its grouped heads varies")
     args = [q.filled(0, [3]).array, k.filled(0, [1, 3]).array, v.filled(0, [1]).array]
-    mask = masks[0].array if masks else None
+    mask = [x.array for x in masks]
     if "s" in padded:
-        seen = array.expand_dims(~padded["s"].is_padding(), range(3))
-        is_added = mask is not None and mask.dtype != BOOL
-        mask = (
-            seen
-            if mask is None
-            else array.where(seen, mask, -math.inf)
-            if is_added
-            else mask & seen
-        )
-    node = op.rebuilt(args if mask is None else [*args, mask])
+        mask = [keeping(array.expand_dims(~padded["s"].is_padding(), range(3)), *mask)]
+    node = op.rebuilt([*args, *mask])
     return labelled(node, q, AxisRule(labels, ["bthe"]), padded)

@@ -1,4 +1,4 @@
-"""Convolution and pooling: a window sees the op's own padding where the real entries end."""
+"""Ops that slide or stretch: a window sees the op's own padding where the real entries end."""
 
 import functools
 from collections.abc import Sequence
@@ -19,12 +19,15 @@ from samediff.compiler.padding.values import Axis, Padded, along
 from samediff.compiler.padding.walk import Walk, padding_rule
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, cast, widened
-from samediff.graph.types import concrete, value_range
+from samediff.graph.types import at_least_float32, concrete, value_range
 from samediff.ops import array, math
 from samediff.ops.cnn.convolution import Conv
 from samediff.ops.cnn.deconvolution import Deconv
+from samediff.ops.cnn.patches import Im2Col
 from samediff.ops.cnn.pooling import AvgPool, MaxPool
 from samediff.ops.cnn.windows import Windowed, WindowPlacement
+from samediff.ops.image.filters import resized_by_products
+from samediff.ops.image.resizing import Resize
 
 
 def _placement(op: Windowed, i: int, size: Size, width: int) -> WindowPlacement:
@@ -74,32 +77,63 @@ def _result(
     return result
 
 
-def _fixed_kernel(op: Conv | Deconv, inputs: Sequence[Padded]) -> SDVariable:
+def _with_kernel(
+    op: Conv | Deconv, inputs: Sequence[Padded]
+) -> tuple[Padded, SDVariable, Axis | None]:
+    """The input and the kernel, with zeros for padded channels; and then the kernel's maps."""
     x, kernel = inputs
-    if kernel.padded_axes or op.channels(x.axes).is_padded:  # type: ignore[arg-type, union-attr]
-        raise CannotPad("the size of its kernel or the number of its channels varies")
-    return kernel.array
+    if not kernel.padded_axes and not x.axes[-1 if op.channels_last else 1].is_padded:
+        return x, kernel.array, None
+    if op.groups > 1 or op.channels_last or max(kernel.padded_axes, default=0) > 1:
+        raise CannotPad("its window, or the channels of its groups, would vary")
+    channels = int(isinstance(op, Conv))
+    kernel = kernel.arranged(channels, x.axes[1]).filled(0, [channels])
+    return x.filled(0, [1]), kernel.array, kernel.axes[1 - channels]
 
 
 @padding_rule.register
 def _convolve(op: Conv, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padded]:
-    kernel = _fixed_kernel(op, inputs)
-    x, geometry, places = _slid(op, inputs[0], op.spatial(concrete(kernel.shape)), 0)
+    x, kernel, maps = _with_kernel(op, inputs)
+    x, geometry, places = _slid(op, x, op.spatial(concrete(kernel.shape)), 0)
     y = op.rebuilt([x.array, kernel], **geometry).outputs[0]
-    return [_result(op, y, x.axes[0], Axis.of(op.channels(y.shape)), [p.windows for p in places])]
+    maps = maps or Axis.of(op.channels(y.shape))
+    return [_result(op, y, x.axes[0], maps, [p.windows for p in places])]
+
+
+@padding_rule.register
+def _unfold(op: Im2Col, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padded]:
+    x, geometry, places = _slid(op, inputs[0], op.window, 0)
+    y = op.rebuilt([x.array], **geometry).outputs[0]
+    windows = map(Axis.of, (p.windows for p in places), concrete(y.shape)[-len(places) :])
+    return [Padded(y, [*x.axes[:2], *map(Axis.of, op.window), *windows])]
+
+
+@padding_rule.register
+def _resize(op: Resize, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padded]:
+    x, sizes = inputs
+    if sizes.is_plain and max(x.padded_axes) < len(x.axes) - sizes.sizes[0]:
+        y = op.rebuilt([x.array, sizes.array]).outputs[0]
+        return [
+            Padded(
+                y, [a if a.is_padded else Axis.of(n) for a, n in zip(x.axes, y.shape, strict=True)]
+            )
+        ]
+    image, wanted = op.args
+    y = resized_by_products(op, image, wanted, at_least_float32(image.dtype))
+    return walk.follow([y], {image: x, wanted: sizes})
 
 
 @padding_rule.register
 def _deconvolve(op: Deconv, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padded]:
-    kernel, spatial, sizes = _fixed_kernel(op, inputs), range(2, len(inputs[0].axes)), []
-    x = inputs[0].compact(spatial).filled(0, spatial)
+    (x, kernel, maps), spatial, sizes = _with_kernel(op, inputs), range(2, len(inputs[0].axes)), []
+    x = x.compact(spatial).filled(0, spatial)
     for i, (size, width) in enumerate(zip(x.sizes[2:], concrete(kernel.shape[2:]), strict=True)):
         reach = (size - 1) * op.stride[i] + 1 + sum(op.margins(i, width))
         reach -= op.dilation[i] * (width - 1)
         require((size > 0) & (reach > 0), f"leaves nothing of spatial axis {i}")
         sizes.append(maximum(reach, 0))
     y = op.rebuilt([x.array, kernel]).outputs[0]
-    return [_result(op, y, x.axes[0], Axis.of(y.shape[1]), sizes)]
+    return [_result(op, y, x.axes[0], maps or Axis.of(y.shape[1]), sizes)]
 
 
 @padding_rule.register
