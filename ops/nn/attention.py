@@ -68,7 +68,11 @@ def attend(
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     keys, group_rows = k.shape[2], (batch, groups, heads // groups * length)
     stored = q.dtype if rounds_products else wide
-    scores = jnp.matmul(q.reshape(*group_rows, q.shape[3]), k.mT, preferred_element_type=stored)
+    q = q.reshape(*group_rows, q.shape[3])
+    if length < min(keys, q.shape[3]):  # XLA's CPU backend would copy a cache to transpose it
+        scores = jnp.matmul(k, q.mT, preferred_element_type=stored).mT
+    else:
+        scores = jnp.matmul(q, k.mT, preferred_element_type=stored)
     scores = scores.reshape(batch, heads, length, keys).astype(wide) * scale
     if scored is not None:
         scores = jnp.where(scored, scores, 0)

@@ -13,7 +13,7 @@ from samediff.compiler.options import CompilerOptions
 from samediff.compiler.passes.constants import compute_fixed, fixed_frontier
 from samediff.compiler.program import Signature
 from samediff.compiler.recipes import Recipe
-from samediff.compiler.state import kept_on_failure
+from samediff.compiler.state import written_in_place
 from samediff.compiler.target import Target
 from samediff.graph import Literal, SDVariable, VariableType
 from samediff.graph.effects import Effects, Watcher, collecting
@@ -50,8 +50,8 @@ class Compilation:
         program = signature.specialise(feeds)
         for stage in recipe.stages:
             program = stage(program, self.job)
-        if any(x is not None for x in state) and recipe.checks:
-            program = program.with_outputs(kept_on_failure(program.outputs, state))
+        if any(x is not None for x in state):
+            program = program.with_outputs(written_in_place(program.outputs, state))
         self.outputs, self.sources = program.outputs, program.leaves()
         self._donated, self._state_count = [x for x in state if x is not None], len(state)
 
@@ -123,6 +123,7 @@ class Compilation:
             self.target,
             self.options,
             name=self.recipe.name,
+            keeps_fences=bool(self._donated),
         )
         return lowered._replace(needs=self.needs, messages=messages)
 

@@ -1,5 +1,6 @@
-"""State that a run replaces in place must still be there if one of the run's checks fails."""
+"""State is replaced in place, and must still be there if one of the run's checks fails."""
 
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -34,32 +35,29 @@ class _Failed(DynamicCustomOp, _registered=False):
         return [()]
 
 
-def kept_on_failure(outputs: Variables, old: Sequence[SDVariable | None]) -> Variables:
-    """`outputs`, the last of which give their `old` values again if a check fails.
+def written_in_place(outputs: Variables, old: Sequence[SDVariable | None]) -> Variables:
+    """`outputs`, the last of which take the place of `old` values, or give those if a check fails.
 
-    Choosing between two whole caches would copy one. So a write into a part is undone by another.
+    Choosing between two whole caches would copy one, so a write into a part is undone by another.
+    Fences fix the order: read the part, write, use the cache, undo. Without them XLA repeats the
+    write inside each reader, on a copy.
     """
-    first, fenced, parts = len(outputs) - len(old), {}, {}
+    first, fenced, undoing = len(outputs) - len(old), {}, {}
     with deriving(outputs[0].sd, "state"):
         for i, (x, y) in enumerate(zip(old, outputs[first:], strict=True), first):
-            if (
-                x is not None
-                and y.op
-                and y not in fenced
-                and (part := _overwritten(x, y.op)) is not None
-            ):
-                whole, parts[i] = Fence.node(x, part).outputs  # so that it is read first
-                fenced[y] = y.op.rebuilt([whole, *y.op.args[1:]]).outputs[0]
-        moved = redirected([*outputs, *parts.values()], fenced)
-        results, parts = (
-            list(moved[: len(outputs)]),
-            dict(zip(parts, moved[len(outputs) :], strict=True)),
-        )
-        failed = _Failed.of(*results)
+            if x is None or y.op is None or y in fenced or (part := _overwritten(x, y.op)) is None:
+                continue
+            *args, part = Fence.node(*y.op.args, part).outputs
+            fenced[y] = Fence.of(y.op.rebuilt(args).outputs[0])
+            undoing[i] = y.op, [*args[1:], part]
+        moved = redirected([*outputs, *(x for _, args in undoing.values() for x in args)], fenced)
+        results = list(Fence.node(*moved[: len(outputs)]).outputs)
+        failed, saved = _Failed.of(*results), iter(moved[len(outputs) :])
         for i, x in enumerate(old, first):
-            if i in parts and (write := results[i].op):
-                undone = array.where(failed, parts[i], write.args[2])
-                results[i] = write.rebuilt([results[i], write.args[1], undone]).outputs[0]
+            if i in undoing:
+                places, new, part = itertools.islice(saved, 3)
+                undone = results[i], places, array.where(failed, part, new)
+                results[i] = undoing[i][0].rebuilt(undone).outputs[0]
             elif x is not None:
                 results[i] = array.where(failed, x, results[i])
     return results

@@ -45,6 +45,9 @@ _CUDA_OPTIONS_WHEN_SMALL: dict[str, Any] = {_SCHEDULING: "CONCURRENT"}
 _CUDA_OPTIONS_WHEN_LARGE: dict[str, Any] = {_SCHEDULING: "CONCURRENT_REGIONS"}
 _FEW_PRODUCTS = 100
 
+# The CPU backend drops optimisation barriers before it fuses, and then copies a cache to write it.
+_CPU_OPTIONS_FOR_FENCES: dict[str, Any] = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
 
 class Lowered(NamedTuple):
     """What XLA is given: a program, and the options for it."""
@@ -138,6 +141,7 @@ def lower(
     layout: Results | None = None,
     repeats_a_step: bool = False,
     name: str = "run",
+    keeps_fences: bool = False,
 ) -> Lowered:
     """`function` for arguments like `example`, with results in the shardings of `layout`.
 
@@ -154,4 +158,6 @@ def lower(
         lowered = traced.lower()
     warn_of_an_idle_gpu()
     wanted = _wanted_options(traced.jaxpr.jaxpr, target, options.tune_xla, repeats_a_step)
+    if keeps_fences and target.runs_on_cpu:
+        wanted = wanted | _CPU_OPTIONS_FOR_FENCES
     return Lowered(lowered, {k: v for k, v in wanted.items() if _is_accepted(k, v)})
