@@ -140,7 +140,7 @@ def test_every_path_agrees(program, flag):
         engine.save(f"{folder}/engine")
         found["a loaded graph"] = SameDiff.load(f"{folder}/graph")["y"].eval(feeds)
         found["a loaded engine"] = served(Engine.load(f"{folder}/engine"), feeds)
-    with unless_refused("Padding the batch would change"):
+    with unless_refused("cannot run on padding: on samples"):
         profile = {"x": batches(3, 4, 4, TIME, WIDTH)}
         found["padded"] = served(sd.build_engine(y, [profile], batch_dim="batch"), feeds)
     with unless_refused("no form in ONNX"):

@@ -8,6 +8,7 @@ from samediff.graph.traversal import nested_ops
 
 _FUSED = {
     "attention": "attention",
+    "prefix_attention": "attention",
     "short_attention": "attention",
     "rotary": "rotary embedding",
     "normalize": "norm",

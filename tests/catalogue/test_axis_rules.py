@@ -24,7 +24,8 @@ FEW, PADDED = 3, 7
 # The nodes with an axis that cannot be padded, such as that of a matrix to invert.
 REFUSED = (
     "The (argmax_pool|cholesky|ctc|det|eigh?|inv|lu|pinv|qr|slogdet|solve|svd|svdvals|sd_expm"
-    "|sd_fourier|sd_print) node .* cannot run on padding|its window, or the channels of its groups"
+    "|sd_fourier|sd_print) node .* cannot run on padding"
+    "|its window, or the channels of its groups|grouped heads"
 )
 
 

@@ -6,18 +6,6 @@ import pytest
 from samediff import SameDiffError
 
 AT_BUILD = {
-    "sd.array.nonzero(m)": "Pass size=",
-    "sd.array.argwhere(m)": "argwhere depends on the data",
-    "sd.array.unique(m)": "Pass size=",
-    "sd.array.setdiff1d(m, m)": "Pass size=",
-    "sd.array.compress(ids > 0, m, 0)": "Pass size=",
-    "sd.array.dynamic_partition(m, ids, 2)": "Pass size=",
-    "sd.array.repeat(m, ids, 0)": "Pass size=",
-    "sd.array.sequence_mask(ids)": "Pass size=",
-    "sd.math.segment_sum(m, ids)": "Pass size=",
-    "sd.math.confusion_matrix(ids, ids)": "Pass size=",
-    "sd.image.non_max_suppression(m, ids)": "Pass size=",
-    "m[m > 0]": "depends on the data",
     "m[np.array([True, False])]": "mask",
     "sd.array.repeat(m, -1)": "negative",
     "sd.array.scatter(m, [3], 1.0)": "index 3",

@@ -3,7 +3,8 @@
 from samediff.compiler.kernels.cudnn_attention import CudnnAttention
 from samediff.compiler.kernels.kernel import Kernel
 from samediff.compiler.kernels.loops.kernel import LoopKernel
+from samediff.compiler.kernels.prefix_attention import PrefixAttention
 from samediff.compiler.kernels.short_attention import ShortAttention
 
 # For each node, the first that takes it runs it.
-KERNELS: tuple[type[Kernel], ...] = (ShortAttention, CudnnAttention, LoopKernel)
+KERNELS: tuple[type[Kernel], ...] = (ShortAttention, CudnnAttention, PrefixAttention, LoopKernel)
