@@ -128,13 +128,8 @@ def while_loop(
     )
 
 
-def cond(
-    predicate: Operand,
-    if_true: Callable[[], Tree],
-    if_false: Callable[[], Tree],
-    ragged: bool = False,
-) -> Tree:
-    """See `SameDiff.cond`. The branches of a `ragged` one may differ in their dims."""
+def cond(predicate: Operand, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:
+    """See `SameDiff.cond`."""
     if not callable(if_true) or not callable(if_false):
         raise SameDiffError("cond takes two functions: sd.cond(p, lambda: a, lambda: b).")
     predicate = as_predicate(predicate)
@@ -148,7 +143,7 @@ def cond(
     if not first:
         return jax.tree.unflatten(structure, [])
     a, b = zip(*map(_agreeing, first, second), strict=True)
-    node = Cond.around(since, predicate, a, b, predicate.sd._new_family(), ragged)
+    node = Cond.around(since, predicate, a, b, predicate.sd._new_family())
     return jax.tree.unflatten(structure, node.outputs)
 
 

@@ -15,6 +15,7 @@ from samediff.graph.feeds import check_shapes
 from samediff.graph.rewrite import Variables, rewrite, rewrite_everywhere, same_variables
 from samediff.graph.traversal import leaves, shape_deciders
 from samediff.graph.types import Shape
+from samediff.ops.array.ranks import as_result
 from samediff.ops.array.sizes import sized_by_needed_inputs
 from samediff.ops.training_mode import IsTraining
 
@@ -85,7 +86,7 @@ class Signature:
 
     def __init__(self, program: Program, placeholders: Variables | None = None) -> None:
         """`placeholders` fixes their order, and may hold some that are not needed."""
-        marked = with_data_sizes(program.outputs, unfed(program.sources))
+        marked = with_data_sizes(list(map(as_result, program.outputs)), unfed(program.sources))
         self.program = program = program.with_outputs(marked)
         self.has_data_sizes = has_data_sizes(marked)
         fed = {

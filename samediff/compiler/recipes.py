@@ -4,9 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from samediff.compiler.data_sizes import has_data_sizes
 from samediff.compiler.job import Job
 from samediff.compiler.kernels import KERNELS
 from samediff.compiler.kernels.selection import select_kernels
+from samediff.compiler.padding.walk import padded_to_bounds
 from samediff.compiler.passes.table import CLEANUP, FUSIONS, LAYOUT, SCHEDULE, run_passes
 from samediff.compiler.precision.conversion import to_precision
 from samediff.compiler.program import Program, simplify
@@ -70,13 +72,24 @@ def cleaned_up(program: Program, disabled_passes: Collection[str] = ()) -> Progr
     return passes(*CLEANUP)(program, Job(ANY_DEVICE, frozenset(disabled_passes)))
 
 
+def _pad(program: Program, job: Job) -> Program:
+    """For the uses that cannot run in phases."""
+    if not has_data_sizes(program.outputs):
+        return program
+    return program.with_outputs(simplify(padded_to_bounds(cleaned_up(program).outputs)))
+
+
+def _with_fixed_shapes(stage: Stage) -> Stage:
+    return lambda program, job: program if has_data_sizes(program.outputs) else stage(program, job)
+
+
 FUSE = passes(*CLEANUP, *FUSIONS, "merge_duplicates")
 _ARRANGE = passes(*LAYOUT)
 _SCHEDULE = passes("merge_duplicates", *SCHEDULE)
 # Selection reads masks as they were written, so constants fold after it.
 _FINISH = _SCHEDULE, selection(in_engine=False), passes("fold_constants")
 
-EVALUATION: Sequence[Stage] = (FUSE, _ARRANGE, *_FINISH)
+EVALUATION: Sequence[Stage] = (_pad, FUSE, _ARRANGE, *_FINISH)
 
 
 def serving(dtype: DType) -> Sequence[Stage]:
@@ -86,7 +99,10 @@ def serving(dtype: DType) -> Sequence[Stage]:
 
 
 def training(dtype: DType, differentiate: Stage) -> Sequence[Stage]:
-    """A training step's stages. The first passes keep gradients, so the backward pass gains too."""
+    """A training step's stages. The first passes keep gradients, so the backward pass gains too.
+
+    Padding comes after differentiation, since a gradient of 0 would not cancel a NaN in it.
+    """
     fuse = passes("merge_duplicates", *FUSIONS, "merge_duplicates")
     arrange = passes(*LAYOUT, "merge_large_products", "fold_strides")
-    return fuse, arrange, precision(dtype), differentiate, *EVALUATION
+    return *map(_with_fixed_shapes, (fuse, arrange)), precision(dtype), differentiate, *EVALUATION

@@ -80,8 +80,7 @@ def _static(op: DynamicCustomOp, arg: SDVariable) -> Any:
     if value is None:
         raise SameDiffError(
             f"The {op} takes a size from {arg}, which is not known before the graph runs. "
-            "Only eval and engines take a size that the data decides, and not one that changes in "
-            "a loop. Pass size=, or compute it from constants, shapes and placeholders."
+            "Pass size=, or compute it from constants, shapes and placeholders."
         )
     return value
 

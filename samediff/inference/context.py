@@ -94,7 +94,7 @@ class ExecutionContext:
 
         It does wait for the checks of a run with state, and for a size that has no bound.
         """
-        return self._start(_copies(self._read(feeds, copy=True)))
+        return self._start(_copies(self._read(feeds, copy=True)), queued=True)
 
     @recorded(False)
     def execute_v2(self, bindings: Sequence[Any]) -> bool:
@@ -351,11 +351,11 @@ class ExecutionContext:
                 buffers.append(output_view(array, binding, shape))
         feeds += [None] * (len(inputs.placeholders) - len(feeds))
         awaited = not copy and all(isinstance(buffer, np.ndarray) for buffer in buffers)
-        request = self._start(_copies(feeds) if copy else feeds, awaited)
+        request = self._start(_copies(feeds) if copy else feeds, awaited, queued=copy)
         request._buffers = buffers
         return request
 
-    def _start(self, arrays: list[Any], awaited: bool = False) -> Request:
+    def _start(self, arrays: list[Any], awaited: bool = False, queued: bool = False) -> Request:
         """State that is not fed is None among `arrays`."""
         profile, router, merger = self._active_profile(), self._engine._router, self._engine._merger
         run: Started | Future[Any]
@@ -369,7 +369,7 @@ class ExecutionContext:
                 )
         else:
             route = self._route(profile, arrays)
-            if not merger or not self._can_merge(arrays):
+            if not merger or not (awaited or queued) or not self._can_merge(arrays):
                 run = Run(self, route, self.strict).start(arrays, awaited)
             elif awaited:
                 outputs = merger.execute(
@@ -377,9 +377,7 @@ class ExecutionContext:
                 )
                 run = Started(Results(outputs), ())
             else:
-                run = merger.enqueue(
-                    profile, _copies(arrays), partial(self._run_now, profile), self.strict
-                )
+                run = merger.enqueue(profile, arrays, partial(self._run_now, profile), self.strict)
         if self.profiler is not None and self.enqueue_emits_profile and not self.debug_sync:
             self._report(self._last_times or ())
         return Request(self._plan.settings.outputs, run, self.error_recorder)

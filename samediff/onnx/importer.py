@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,17 +19,19 @@ from samediff.graph.types import HostArray
 from samediff.onnx import definitions
 from samediff.onnx.definitions import Opsets, title
 from samediff.onnx.files import Model, Source, read_model
+from samediff.onnx.ranks import Unranked, for_each_rank
 from samediff.onnx.registry import CONVERTERS, Body, Node, canonical, check_call
 from samediff.onnx.support import check_support
 from samediff.onnx.tensors import declared_shape, dtype_of, read_tensor
 from samediff.onnx.values import TensorSequence
 from samediff.onnx.weights import Role, Roles
 from samediff.ops.array import identity
+from samediff.ops.array.ranks import WithRank
 
 if TYPE_CHECKING:
     from samediff.samediff import SameDiff
 
-Imported = SDVariable | TensorSequence | None
+Imported = SDVariable | TensorSequence | Unranked | None
 ImportedValues = Sequence[Imported]
 
 
@@ -56,7 +59,7 @@ class _Scope:
             )
         return self.values.get(name)
 
-    def result(self, name: str) -> SDVariable:
+    def result(self, name: str) -> SDVariable | Unranked:
         value = self.values.get(name)
         if value is None:
             raise SameDiffError(f"No node computes the output {name!r}. Export the model again.")
@@ -95,12 +98,21 @@ class _Importer:
                 )
             else:
                 self._add_named(node, scope)
-        outputs = [scope.result(output.name) for output in self.graph.output]
+        outputs = [self._output(output.name, scope) for output in self.graph.output]
         self.sd._interface = self._interface(scope, outputs)
         return outputs
 
+    def _output(self, name: str, scope: _Scope) -> SDVariable:
+        y = scope.result(name)
+        if isinstance(y, Unranked):
+            y = scope.values[name] = WithRank.of(y.value, y.rank).rename(name)
+        return y
+
     def _interface(self, scope: _Scope, outputs: Sequence[SDVariable]) -> Interface:
-        inputs, needed = [scope.result(x.name) for x in self.graph.input], set(leaves(outputs))
+        inputs, needed = (
+            [self._output(x.name, scope) for x in self.graph.input],
+            set(leaves(outputs)),
+        )
         declared = zip(outputs, self.graph.output, strict=True)
         return Interface(
             metadata={entry.key: entry.value for entry in self.model.proto.metadata_props},
@@ -149,9 +161,11 @@ class _Importer:
     def _add(self, nodes: Iterable[onnx.NodeProto], scope: _Scope) -> None:
         for node in nodes:
             try:
-                outputs = dict(zip(node.output, self._convert(node, scope), strict=False))
+                convert = functools.partial(self._convert, node, scope)
+                results = for_each_rank(convert, [scope.find(name) for name in node.input])
+                outputs = dict(zip(node.output, results, strict=False))
                 for name in filter(None, node.output):
-                    if not isinstance(outputs.get(name), SDVariable | TensorSequence):
+                    if not isinstance(outputs.get(name), SDVariable | TensorSequence | Unranked):
                         raise SameDiffError(f"its output {name!r} is not supported")
                     scope.values[name] = outputs[name]
             except SameDiffError as error:
@@ -161,13 +175,15 @@ class _Importer:
                 reason = f"{type(error).__name__}: {first_line(error)}"
                 raise SameDiffError(_failure(node, reason)) from error
 
-    def _convert(self, node: onnx.NodeProto, scope: _Scope) -> ImportedValues:
+    def _convert(
+        self, node: onnx.NodeProto, scope: _Scope, given: ImportedValues
+    ) -> ImportedValues:
         node, domain = _with_arguments(node, scope.arguments), canonical(node.domain)
-        opset, inputs = scope.opsets.get(domain, 1), [scope.find(name) for name in node.input]
+        opset, inputs = scope.opsets.get(domain, 1), list(given)
         if function := CONVERTERS.get((domain, node.op_type)):
             while inputs and inputs[-1] is None:
                 inputs.pop()
-            attributes = {each.name: self._decode(each, scope) for each in node.attribute}
+            attributes = {each.name: self._decode(each, scope, node) for each in node.attribute}
             check_call(function, inputs, attributes)
             result = function(
                 Node(self.sd, node.op_type, opset, tuple(node.output)), *inputs, **attributes
@@ -197,20 +213,20 @@ class _Importer:
         self._add(body.node, scope)
         return [scope.values.get(name) for name in body.output]
 
-    def _decode(self, attribute: onnx.AttributeProto, scope: _Scope) -> Any:
+    def _decode(self, attribute: onnx.AttributeProto, scope: _Scope, node: onnx.NodeProto) -> Any:
         def decode(value: Any) -> Any:
             if isinstance(value, list):
                 return [decode(item) for item in value]
             if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
                 return read_tensor(value, self.model.path)
             if isinstance(value, onnx.GraphProto):
-                return self._as_function(value, scope)
+                return self._as_function(value, scope, node.op_type == "If")
             return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
         return decode(onnx.helper.get_attribute_value(attribute))
 
-    def _as_function(self, graph: onnx.GraphProto, outer: _Scope) -> Any:
-        def build(*inputs: SDVariable) -> list[SDVariable]:
+    def _as_function(self, graph: onnx.GraphProto, outer: _Scope, any_rank: bool) -> Any:
+        def build(*inputs: SDVariable) -> list[Any]:
             if len(inputs) != len(graph.input):
                 raise SameDiffError(
                     f"its subgraph takes {len(graph.input)} inputs, not {len(inputs)}"
@@ -220,7 +236,13 @@ class _Importer:
                 scope.values[name] = self._hold(name, array, graph)
             scope.values.update(zip((value.name for value in graph.input), inputs, strict=True))
             self._add(graph.node, scope)
-            return [scope.result(output.name) for output in graph.output]
+            results = [scope.result(output.name) for output in graph.output]
+            if not any_rank and any(isinstance(y, Unranked) for y in results):
+                raise SameDiffError(
+                    "an If decides the rank of an output of its subgraph. Export the model with "
+                    "the dims that it squeezes fixed"
+                )
+            return results
 
         return Body(graph, build)
 

@@ -1,5 +1,6 @@
 """Sizes that the data decides, in `eval`, in gradients and in engines."""
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -138,7 +139,7 @@ def test_a_size_with_a_bound_takes_one_executable_and_one_without_a_few(sd):
 
 
 def test_a_draw_is_the_same_in_every_phase(sd):
-    draw = sd.random.uniform((), 1, 50)
+    draw = sd.random.uniform(1, 50, ())
     results = sd.output(
         {}, [(+draw).rename("draw"), sd.array.arange(draw.astype("int64")).rename("y")]
     )
@@ -174,12 +175,24 @@ def test_sizes_that_do_not_fit_are_errors(sd):
         sd.vmap(lambda row: row[row > 0])(x[None]).eval({x: [1, -1]})
 
 
-def test_training_on_a_selection():
+def test_to_jax_takes_a_size_with_a_bound(sd):
+    x, a = sd.placeholder("x", (None,)), np.float32([4, -1, 9])
+    total = sd.to_jax([x], sd.math.sqrt(x[x > 0]).sum())
+    assert total(a) == 5
+    assert_allclose(jax.grad(total)(a), [1 / 4, 0, 1 / 6], 1e-6)
+    with pytest.raises(SameDiffError, match="only eval and engines"):
+        jax.jit(sd.to_jax([x], x[x > 0]))(a)
+    with pytest.raises(SameDiffError, match="needs a bound"):
+        jax.jit(sd.to_jax([x], sd.array.sequence_mask(x.astype("int32")).sum()))(a)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("bfloat16", 1e-2)])
+def test_training_on_a_selection(precision, tolerance):
     def trained(loss):
         sd = SameDiff()
         x, w = sd.placeholder("x", (None, 3)), sd.var("w", np.ones(3))
         sd.set_loss_variables(loss(sd, x * w, x[:, 0] > 0))
-        sd.set_training_config(TrainingConfig(optax.sgd(0.1)))
+        sd.set_training_config(TrainingConfig(optax.sgd(0.1), precision=precision))
         return sd.fit({"x": normal(16, 3)}, epochs=2, batch_size=8, shuffle=False).loss, w.value
 
     selected = trained(lambda sd, h, kept: sd.math.log(h[kept][:, 0]).mean())
@@ -187,4 +200,4 @@ def test_training_on_a_selection():
         lambda sd, h, kept: sd.math.log(sd.array.where(kept, h[:, 0], 1)).sum() / kept.sum()
     )
     for a, b in zip(selected, masked, strict=True):
-        assert_allclose(a, b, 1e-5)
+        assert_allclose(a, b, tolerance)

@@ -177,7 +177,9 @@ def test_the_build_counts_its_executables_and_they_share_weights_and_the_disk_ca
     )
     assert "0/4" in capsys.readouterr().err and "executables: 4" in str(engine)
     router = engine._router
-    assert len({id(w) for v in router.variants() for w in v.bind(router.weights)}) == 2
+    assert (
+        len({id(w) for v in router.variants() for w in v.bind(router.weights) if w.size >= 50}) == 2
+    )
     engine.save(tmp_path / "engine")
     feeds = {"x": normal(2, 7, 40)}
     with xla_compiles() as compiles:

@@ -18,8 +18,8 @@ from tests.onnx_.kit import model, normal
 REFUSALS = re.compile(
     r"the (data type|sequence type|optional type|attribute 'value_string)"
     r"|the op (ai\.onnx\.|Optional|String|Regex"
-    r"|BitCast|DequantizePacked|ImageDecoder|NonMaxSuppression|TfIdfVectorizer|Unique)"
-    r"|the size of its output depends on|its form before opset 9"
+    r"|BitCast|DequantizePacked|ImageDecoder|TfIdfVectorizer)"
+    r"|its form before opset 9"
 )
 # The cases whose expected values are not what the standard requires.
 OTHER_ANSWERS = {

@@ -23,7 +23,7 @@ def test_all_that_is_unsupported_is_in_one_error():
     text = """(float[2] x, string[1] text, seq(float[2]) list) => (y) {
         [first] a = Frobnicate(x)  [second] b = my.Twist(a)  [again] c = Frobnicate(b)
         [fourth] d = Relu <leak = 0.5> (c)
-        y = If(flag) <then_branch = t () => (r) {[third] r = Unique(d)},
+        y = If(flag) <then_branch = t () => (r) {[third] r = Optional(d)},
                       else_branch = e () => (r) {r = my.Local(d)}>
     }
     <domain: "my", opset_import: ["" : 17]> Local (x) => (y) {[fifth] y = Cast <to = 17> (x)}"""
@@ -32,7 +32,7 @@ def test_all_that_is_unsupported_is_in_one_error():
     for line in (
         "the op Frobnicate: node 'first' and 1 more",
         "the op my.Twist: node 'second'",
-        "the op Unique: node 'third'",
+        "the op Optional: node 'third'",
         "the attribute 'leak' of Relu: node 'fourth'",
         "the data type float8e4m3fn: node 'fifth'",
         "the data type string: input 'text'",

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from samediff import SameDiffError
 from tests.onnx_.kit import assert_imports, load, model, normal, trained
 
 POWER = """(int64 n, bool go, float v0) => (float v) {
@@ -49,10 +48,15 @@ def test_loop_that_slices_and_stacks():
     assert trained(sd) == {"w"}
 
 
-def test_stacking_until_a_condition_is_refused():
-    text = POWER.replace("COUNT", "n").replace("v = Loop", "v, all = Loop")
-    with pytest.raises(SameDiffError, match="length depends on the data"):
-        load(text.replace("float new)", "float new, float new)"), x=2.0)
+@pytest.mark.parametrize("count", ["n", '""', "six", "endless"])
+def test_stacking_until_a_condition(count):
+    text = POWER.replace("COUNT", count).replace("v = Loop", "v, all = Loop")
+    text = text.replace("float new)", "float new, float out)").replace(
+        "(float v)", "(float v, float[t] all)"
+    )
+    proto = model(text.replace("ten)", "ten)  out = Neg(new)"), x=2.0, six=6, endless=2**63 - 1)
+    sd = assert_imports(proto, feeds(), feeds(n=2), feeds(go=False))
+    assert sd.grad("all", "x").eval(feeds()) == -(1 + 4 + 12 + 32)
 
 
 def test_scan_with_axes_and_directions():
@@ -91,8 +95,6 @@ SQUEEZE = """(float[n, DIM] x) => (y) {
 def test_a_condition_on_known_dims_picks_its_branch():
     shapes = [load(SQUEEZE.replace("DIM", dim), one=[1])["y"].shape for dim in "13"]
     assert shapes == [("n",), ("n", 3)]
-    with pytest.raises(SameDiffError, match=r"dynamic dim\. Export the model with that dim fixed"):
-        load(SQUEEZE.replace("DIM", "m"), one=[1])
 
 
 def test_a_condition_on_dynamic_dims_may_guard_a_shape():

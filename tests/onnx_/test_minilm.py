@@ -6,6 +6,7 @@ import pytest
 
 from samediff import SameDiff, TrainingConfig
 from tests.onnx_.kit import assert_agrees, assert_exports, runtime, trained
+from tests.padding import poisoned
 
 pytestmark = pytest.mark.slow
 
@@ -59,3 +60,18 @@ def test_it_fine_tunes_with_its_lower_layers_frozen(path):
     changed = {name for name, value in before.items() if (sd[name].value != value).any()}
     assert changed <= upper and len(changed) >= len(upper) - 2  # a key's bias has no gradient
     assert_exports([logits], tokens(2, 5), tolerance=1e-4)
+
+
+def test_a_strict_context_serves_every_batch_and_length(path):
+    profile = dict.fromkeys(tokens(1, 1), ((1, 1), (4, 64), (16, 256)))
+    engine = SameDiff.from_onnx(path).build_engine(
+        ["last_hidden_state"], [profile], padded_dims=["batch_size", "sequence_length"]
+    )
+    context, reference = engine.create_execution_context(strict=True), runtime(path)
+    for length in range(1, 257):
+        feeds = tokens(1 + length * 7 % 16 if length < 256 else 16, length)
+        with poisoned():
+            (actual,) = context.execute(feeds).values()
+        np.testing.assert_allclose(
+            actual, reference(feeds)["last_hidden_state"], atol=1e-4, strict=True
+        )

@@ -4,9 +4,19 @@ from collections import Counter
 from collections.abc import Sequence
 
 from samediff.compiler.padding.numbers import as_size, known_integers
-from samediff.compiler.padding.sizes import Size, Varying, equal, maximum, most, product, require
+from samediff.compiler.padding.sizes import (
+    CannotPad,
+    Size,
+    Varying,
+    equal,
+    maximum,
+    most,
+    product,
+    require,
+)
 from samediff.compiler.padding.values import SINGLE, Axis, Padded, Span, rooms
 from samediff.compiler.padding.walk import Walk, padding_rule
+from samediff.ops.array.ranks import DropAxes
 from samediff.ops.array.shapes import Reshape
 
 _UNFILLED = "gets elements that do not fill its shape"
@@ -16,6 +26,14 @@ _UNFILLED = "gets elements that do not fill its shape"
 def _reshape(op: Reshape, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padded]:
     x = inputs[0]
     return [reshaped(x, _resolved(x, known_integers(inputs[1])))]
+
+
+@padding_rule.register
+def _drop_axes(op: DropAxes, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padded]:
+    x, (rank,) = inputs[0], known_integers(inputs[1])
+    if isinstance(rank, Varying):
+        raise CannotPad("the rank of its result varies. Compile the size 1 by itself")
+    return [reshaped(x, x.sizes[len(x.sizes) - rank :])]
 
 
 def _resolved(x: Padded, sizes: Sequence[Size]) -> list[Size]:

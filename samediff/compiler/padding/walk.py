@@ -27,7 +27,7 @@ from samediff.graph import DynamicCustomOp, SDVariable, Subgraph
 from samediff.graph.context import deriving
 from samediff.graph.rewrite import Variables, with_args
 from samediff.graph.rules import axis_rule
-from samediff.graph.traversal import sorted_ops
+from samediff.graph.traversal import leaves, sorted_ops
 from samediff.ops.array.sizes import DataSize
 from samediff.ops.checks import Check
 from samediff.ops.control.cond import is_absent
@@ -111,6 +111,20 @@ class Walk:
         return results
 
 
+def padded_to_bounds(outputs: Variables) -> Variables:
+    """The same results, whose shapes must be fixed, with no size left open on the way to them."""
+    walk = Walk()
+    results = walk.follow(outputs, {leaf: Padded(leaf) for leaf in leaves(outputs)})
+    for y, result in zip(outputs, results, strict=True):
+        if result.padded_axes:
+            raise SameDiffError(
+                f"The data decides the size of {y}, which only eval and engines can give. Reduce "
+                "it, or pass size=."
+            )
+    with deriving(outputs[0].sd, "padding"):
+        return walk.checked([y.array for y in results])
+
+
 def _exact(y: SDVariable) -> Padded:
     if not all(isinstance(dim, int) for dim in y.shape):
         raise SameDiffError(
@@ -139,7 +153,8 @@ def _count(op: DataSize, inputs: Sequence[Padded], walk: Walk) -> Sequence[Padde
         return [count]
     if not bound:
         raise SameDiffError(
-            f"The {op} is inside a loop or a map, where a size must have a bound. Pass size=."
+            f"The {op} is a size that the data decides. In a loop, a map, training or to_jax it "
+            "needs a bound. Pass size=, or select from an array that is large enough."
         )
     (limit,) = known_sizes(bound[0])
     return [as_value(walk.grid.add(range(most(limit) + 1), count.array))]

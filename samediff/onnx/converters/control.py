@@ -7,11 +7,11 @@ from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, known_value, literal
 from samediff.graph.types import INT64
 from samediff.onnx.definitions import moves_slices
+from samediff.onnx.ranks import Unranked, branching
 from samediff.onnx.registry import Body, Node, converter
 from samediff.onnx.values import TensorSequence, UnknownValue, scalar
 from samediff.ops import array
 from samediff.ops.array.sizes import data_size
-from samediff.ops.control.functional import cond
 
 V = SDVariable
 
@@ -23,11 +23,13 @@ _MOST_IDLE_TRIPS = 1024
 
 
 @converter("If")
-def branch(node: Node, condition: V, *, then_branch: Body, else_branch: Body) -> Sequence[V]:
+def branch(
+    node: Node, condition: V, *, then_branch: Body, else_branch: Body
+) -> Sequence[V | Unranked]:
     if (known := known_value(condition)) is not None:
         return then_branch() if known.item() else else_branch()
     try:
-        return list(node.sd._build(cond, scalar(condition), then_branch, else_branch, True))
+        return node.sd._build(branching, scalar(condition), then_branch, else_branch)
     except UnknownValue:
         raise
     except SameDiffError as error:
