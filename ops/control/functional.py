@@ -143,8 +143,9 @@ def cond(predicate: Operand, if_true: Callable[[], Tree], if_false: Callable[[],
     if not first:
         return jax.tree.unflatten(structure, [])
     a, b = zip(*map(_agreeing, first, second), strict=True)
-    node = Cond.around(since, predicate, a, b, predicate.sd._new_family())
-    return jax.tree.unflatten(structure, node.outputs)
+    return jax.tree.unflatten(
+        structure, Cond.around(since, predicate, a, b, predicate.sd._new_family()).outputs
+    )
 
 
 def _agreeing(a: Operand, b: Operand) -> Sequence[SDVariable]:
