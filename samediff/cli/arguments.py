@@ -1,17 +1,18 @@
 """Shapes, inputs and outputs, as they are typed on a command line."""
 
+import itertools
 import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from samediff.errors import SameDiffError, first_line, suggest
-from samediff.graph.types import BFLOAT16, FLOATS, HostArray
+from samediff.graph.types import BFLOAT16, FLOATS, Dim, HostArray, Shape, concrete, is_concrete
 from samediff.inference import Binding
 from samediff.storage.atomic import replacing
 
@@ -22,7 +23,42 @@ _SHAPE = re.compile(r"\s*(?P<name>[^,]+):\s*\(?(?P<dims>\d+(?:\s*[xX×,]\s*\d+)*
 
 def parse_shapes(texts: Sequence[str] | None) -> Shapes:
     """Reads x:1x3x224x224 or x:1,3,224,224; several may be joined by commas."""
-    shapes = {}
+    return dict(_named_shapes(texts))
+
+
+def parse_shape_sets(
+    texts: Sequence[str] | None, declared: Mapping[str, Shape], known: Shapes | None = None
+) -> list[Shapes]:
+    """The same, where a name that comes again starts another set. There is at least one.
+
+    What a set leaves out follows from the names of its dims, or else is as in the set before.
+    """
+    sets: list[Shapes] = [{}]
+    for name, dims in _named_shapes(texts):
+        sets += [{}] * (name in sets[-1])
+        sets[-1][name] = dims
+    return list(
+        itertools.accumulate(sets, lambda a, b: inferred(b, declared, a), initial=known or {})
+    )[1:]
+
+
+def inferred(given: Shapes, declared: Mapping[str, Shape], usual: Shapes) -> Shapes:
+    """`given`, and the other inputs' shapes from the dims that they share, or as `usual`."""
+    sizes: dict[Dim, int] = {
+        dim: size
+        for name in given.keys() & declared.keys()
+        for dim, size in zip(declared[name], given[name], strict=False)
+        if isinstance(dim, str)
+    }
+    found = dict(usual)
+    for name, shape in declared.items():
+        if sizes.keys() & {*shape} and len(usual.get(name, shape)) == len(shape):
+            dims = tuple(map(sizes.get, shape, usual.get(name, shape)))
+            found |= {name: concrete(dims)} if is_concrete(dims) else {}
+    return found | given
+
+
+def _named_shapes(texts: Sequence[str] | None) -> Iterator[tuple[str, tuple[int, ...]]]:
     for text in texts or ():
         position = 0
         while position < len(text):
@@ -30,9 +66,17 @@ def parse_shapes(texts: Sequence[str] | None) -> Shapes:
                 raise SameDiffError(
                     f"Cannot read the shape {text!r}. Write it as x:1x3x224x224 or x:1,3,224,224."
                 )
-            shapes[match["name"].strip("'\" ")] = tuple(map(int, re.findall(r"\d+", match["dims"])))
+            yield match["name"].strip("'\" "), tuple(map(int, re.findall(r"\d+", match["dims"])))
             position = match.end()
-    return shapes
+
+
+def parse_padded_dims(texts: Sequence[str] | None) -> dict[str, tuple[int, ...] | None]:
+    """Reads batch, or time:32,128 with the sizes to compile; several may be joined by commas."""
+    found: dict[str, tuple[int, ...] | None] = {}
+    for text in texts or ():
+        for part in re.split(r",(?!\s*\d+\s*(?:,|$))", text):
+            found |= parse_shapes([part]) if ":" in part else {part.strip(): None}
+    return found
 
 
 def load_inputs(texts: Sequence[str] | None, names: Sequence[str]) -> dict[str, HostArray]:

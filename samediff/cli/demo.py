@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import optax
 
-from samediff.cli.bench import latencies
+from samediff.cli.bench import under_load
 from samediff.cli.datasets import load_digits, load_idx
 from samediff.errors import SameDiffError
 from samediff.samediff import SameDiff
@@ -69,5 +69,5 @@ def demo(options: argparse.Namespace) -> None:
             f"The engine's logits differ from the graph's by {error:.1e} of the largest."
         )
     print(f"The engine agrees with the graph: logits differ by at most {error:.1e} of the largest")
-    times = latencies(context, {"x": test[:1]}, seconds=0.3)
+    times, _ = under_load([context], {"x": test[:1]}, seconds=0.3)
     print(f"Latency for one image, NumPy in and out: {np.median(times):.3f} ms")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from samediff.cli.arguments import parse_shapes, save_outputs
+from samediff.cli.arguments import save_outputs
 from samediff.cli.models import (
     add_input_arguments,
     add_model_arguments,
@@ -14,6 +14,7 @@ from samediff.cli.models import (
     make_feeds,
     open_engine,
     open_graph,
+    shape_sets,
 )
 from samediff.errors import SameDiffError
 from samediff.graph.types import describe_type
@@ -52,12 +53,13 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     """Run a model once, and print or save its outputs."""
     engine = open_engine(options)
-    feeds, context = make_feeds(engine, options), engine.create_execution_context()
+    context = engine.create_execution_context()
     context.set_optimization_profile(options.profile)
-    outputs = context.execute(feeds)
-    for name, array in outputs.items():
-        print(f"{name}: {describe_type(array.dtype, array.shape)}")
-        print(np.array2string(array, threshold=40, precision=5))
+    for feeds in make_feeds(engine, options):
+        outputs = context.execute(feeds)
+        for name, array in outputs.items():
+            print(f"{name}: {describe_type(array.dtype, array.shape)}")
+            print(np.array2string(array, threshold=40, precision=5))
     if options.save:
         save_outputs(_target(options.save, options.model), outputs)
 
@@ -76,10 +78,11 @@ def inspect(options: argparse.Namespace) -> None:
             raise SameDiffError(f"{options.model} is an engine. Leave out --graph.")
         print(open_graph(options)[0].summary())
         return
-    engine, shapes = open_engine(options), parse_shapes(options.shapes)
+    engine = open_engine(options)
     is_dynamic = any(b.is_input and (b.is_shape_input or -1 in b.shape) for b in engine.bindings)
-    if is_dynamic and not shapes and not engine.profiles[0]:
+    if is_dynamic and not options.shapes and not engine.profiles[0]:
         print(f"{engine}\nGive --shapes to see the fused layers.")
     else:
-        inspection = engine.inspect(shapes or None)
-        print(inspection.summary, engine, inspection._table(), sep="\n\n")
+        for shapes in shape_sets(engine, options, {}):
+            inspection = engine.inspect(shapes)
+            print(inspection.summary, engine, inspection._table(), sep="\n\n")

@@ -1,11 +1,20 @@
 """Opens a saved graph, an ONNX file or an engine file as an engine."""
 
 import argparse
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from samediff.cli.arguments import load_inputs, parse_shapes, random_input
+from samediff.cli.arguments import (
+    Shapes,
+    inferred,
+    load_inputs,
+    parse_padded_dims,
+    parse_shape_sets,
+    parse_shapes,
+    random_input,
+)
 from samediff.errors import SameDiffError, suggest
 from samediff.graph import SDVariable, VariableType
 from samediff.graph.names import GENERATED
@@ -23,6 +32,8 @@ _BUILD_OPTIONS = (
     "min_shapes",
     "max_shapes",
     "batch_dim",
+    "padded_dims",
+    "merge_requests",
     "no_tf32",
     "refittable",
 )
@@ -36,7 +47,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="NAME:DIMS",
-        help="as x:1x3x224x224 or x:1,3,224,224",
+        help="as x:1x3x224x224 or x:1,3,224,224; repeat it for more sets of shapes",
     )
     group = parser.add_argument_group("building from a graph or an ONNX file")
     group.add_argument(
@@ -56,6 +67,16 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         )
     group.add_argument(
         "--batch-dim", metavar="NAME", help="compile a few sizes of this dim, and pad requests"
+    )
+    group.add_argument(
+        "--padded-dims",
+        nargs="+",
+        action="extend",
+        metavar="NAME[:SIZES]",
+        help="the same for several dims, as batch time:32,128",
+    )
+    group.add_argument(
+        "--merge-requests", action="store_true", help="run waiting requests as one batch"
     )
     group.add_argument("--no-tf32", action="store_true", help="keep float32 products exact")
     group.add_argument("--refittable", action="store_true", help="let Engine.refit swap weights")
@@ -117,35 +138,57 @@ def open_engine(options: argparse.Namespace) -> Engine:
             )
         return Engine.load(options.model)
     sd, outputs = open_graph(options)
-    usual, least, most = map(parse_shapes, (options.shapes, options.min_shapes, options.max_shapes))
-    profiles = None
-    if least or most or (usual and not getattr(options, "input", None)):
-        usual = least | most | usual
-        profiles = [
-            {
-                name: (least.get(name, dims), dims, most.get(name, dims))
-                for name, dims in usual.items()
-            }
-        ]
+    declared = {x.name: x.shape for x in sd.variables(VariableType.PLACEHOLDER)}
+    sets, profiles = parse_shape_sets(options.shapes, declared), None
+    least, most = map(parse_shapes, (options.min_shapes, options.max_shapes))
+    if least or most or (sets[-1] and not getattr(options, "input", None)):
+        sets = [inferred(least | most, declared, {}) | each for each in sets]
+        least, most = (
+            inferred(given, declared, _extremes(sets, pick))
+            for given, pick in ((least, min), (most, max))
+        )
+        profiles = [{name: (least[name], dims, most[name]) for name, dims in sets[-1].items()}]
     return sd.build_engine(
         outputs,
         profiles,
         options.precision or "float32",
         tf32=not options.no_tf32,
+        shapes=sets[:-1] if profiles else (),
         batch_dim=options.batch_dim,
         refittable=options.refittable,
+        padded_dims=parse_padded_dims(options.padded_dims),
+        merge_requests=options.merge_requests,
     )
 
 
-def make_feeds(engine: Engine, options: argparse.Namespace) -> dict[str, HostArray]:
-    """The given inputs, and random ones for the rest, in the given or the usual shapes."""
-    inputs = {each.name: each for each in engine.bindings if each.is_input}
-    sizes = at_bound(engine.profiles[engine._plan.profile_index(options.profile)], "opt")
-    sizes |= parse_shapes(options.shapes)
-    feeds, rng = load_inputs(options.input, list(inputs)), np.random.default_rng(abs(options.seed))
-    for name in (sizes.keys() | feeds.keys()) - inputs.keys():
-        raise SameDiffError(f"The engine has no input {name!r}. {suggest(name, inputs)}")
+def _extremes(sets: Sequence[Shapes], pick: Callable[[Iterable[int]], int]) -> Shapes:
     return {
-        name: feeds[name] if name in feeds else random_input(each, sizes.get(name), rng)
-        for name, each in inputs.items()
+        name: tuple(map(pick, zip(*(each[name] for each in sets if name in each), strict=False)))
+        for name in sets[-1]
     }
+
+
+def shape_sets(engine: Engine, options: argparse.Namespace, given: Shapes) -> list[Shapes]:
+    """Each set of `--shapes`. The rest follows from them and from those `given`, or is as usual."""
+    plan = engine._plan
+    declared = {
+        x.name: x.shape for x in plan.inputs.placeholders if x.name not in plan.inputs.shape_inputs
+    }
+    usual = at_bound(engine.profiles[plan.profile_index(getattr(options, "profile", 0))], "opt")
+    return parse_shape_sets(options.shapes, declared, inferred(given, declared, usual))
+
+
+def make_feeds(engine: Engine, options: argparse.Namespace) -> list[dict[str, HostArray]]:
+    """For each set of shapes, the given inputs and random ones for the rest."""
+    inputs = {each.name: each for each in engine.bindings if each.is_input}
+    feeds, rng = load_inputs(options.input, list(inputs)), np.random.default_rng(abs(options.seed))
+    sets = shape_sets(engine, options, {name: array.shape for name, array in feeds.items()})
+    for name in sets[-1].keys() - inputs.keys():
+        raise SameDiffError(f"The engine has no input {name!r}. {suggest(name, inputs)}")
+    return [
+        {
+            name: feeds[name] if name in feeds else random_input(each, sizes.get(name), rng)
+            for name, each in inputs.items()
+        }
+        for sizes in sets
+    ]

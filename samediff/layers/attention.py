@@ -68,6 +68,7 @@ def multi_head_attention(
     with layer_scope(name, "attention"):
         query, key = project(x, heads, "query"), project(context, groups, "key")
         past = None if cache is None else _checked_cache(cache, key)
+        first: SDVariable | None
         if positions is not None:
             first = cast(as_integers(positions, "Positions"), INT64)
         else:

@@ -65,9 +65,9 @@ def branching(condition: V, if_true: Build, if_false: Build) -> list[V | Unranke
 
 def for_each_rank(convert: Callable[[Sequence[Any]], Sequence[Any]], inputs: Sequence[Any]) -> Any:
     """`convert` on plain inputs. A rank that it cannot take is an error only if a run has it."""
-    x = next((each for each in inputs if isinstance(each, Unranked)), None)
-    if x is None:
+    if not (unranked := [each for each in inputs if isinstance(each, Unranked)]):
         return convert(inputs)
+    x = unranked[0]
 
     def at(rank: int) -> Sequence[Any]:
         viewed = [each.at(rank) if each is x else each for each in inputs]

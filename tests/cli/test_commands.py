@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 from samediff import Engine, SameDiff, __version__
 from samediff.cli import main
-from samediff.cli.arguments import parse_shapes
+from samediff.cli.arguments import parse_padded_dims, parse_shapes
 from tests.inference.support import batches, in_another_process, normal
 
 X, W = normal(3, 4), normal(4, 2)
@@ -72,6 +72,32 @@ def test_build(command, model):
     assert (engine.precision, engine.refittable_weights) == ("float16", ["w"])
     result = engine.create_execution_context(strict=True).execute({"x": X})
     assert_allclose(result["logits"], np.tanh(X) @ W, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "texts", [["batch", "time:8,32"], ["time:8,32,batch"], ["batch,time:8,32"]]
+)
+def test_padded_dims_are_read(texts):
+    assert parse_padded_dims(texts) == {"batch": None, "time": (8, 32)}
+
+
+def test_each_set_of_shapes_is_built_and_shared_dims_give_the_other_inputs(command):
+    command("build model.samediff --outputs loss --shapes x:5x4 --shapes x:2x4 --shapes x:3x4")
+    engine = Engine.load("model.engine")
+    assert engine.profiles == [{"x": batches(2, 3, 5, 4), "labels": batches(2, 3, 5)}]
+    for rows in (2, 3, 5):
+        feeds = {"x": np.ones((rows, 4)), "labels": [0] * rows}
+        assert engine.create_execution_context(strict=True).execute(feeds)["loss"] > 0
+    assert command("run model.engine --shapes x:2x4 --shapes x:4x4").count("loss: ") == 2
+    assert "loss: " in command("run model.samediff --outputs loss --input x=x.npy")
+
+
+def test_bench_with_padded_dims_and_threads(command):
+    shapes = "--min-shapes x:1x4 --max-shapes x:8x4 --shapes x:1x4 --shapes x:3x4"
+    line = f"bench model.onnx {shapes} --padded-dims batch:4 --merge-requests --threads 3"
+    report = json.loads(command(f"{line} --duration 0 --json"))
+    assert (report["threads"], report["queries"], report["shapes"]) == (3, 30, {"x": [3, 4]})
+    assert [each["shapes"] for each in report["earlier"]] == [{"x": [1, 4]}]
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -143,6 +169,8 @@ def test_inspect_with_no_shapes(command):
         ("run x.npy", 1, "not a samediff file"),
         ("run junk.onnx", 1, "junk.onnx"),
         ("run model.onnx", 1, "Give --shapes x:"),
+        ("bench model.onnx --threads 0", 1, "--threads is from 1"),
+        ("build model.onnx --shapes x:1x4 --padded-dims bach", 1, "Did you mean 'batch'"),
         ("run model.onnx --shapes x=1x4", 1, "Write it as x:1x3x224x224"),
         ("run model.onnx --shapes x:-1x4", 1, "Cannot read the shape"),
         ("run model.onnx --shapes x:1x5", 1, "(1, 5)"),

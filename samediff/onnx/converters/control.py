@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, known_value, literal
 from samediff.graph.types import INT64
 from samediff.onnx.definitions import moves_slices
-from samediff.onnx.ranks import Unranked, branching
+from samediff.onnx.ranks import branching
 from samediff.onnx.registry import Body, Node, converter
 from samediff.onnx.values import TensorSequence, UnknownValue, scalar
 from samediff.ops import array
@@ -23,9 +24,7 @@ _MOST_IDLE_TRIPS = 1024
 
 
 @converter("If")
-def branch(
-    node: Node, condition: V, *, then_branch: Body, else_branch: Body
-) -> Sequence[V | Unranked]:
+def branch(node: Node, condition: V, *, then_branch: Body, else_branch: Body) -> Sequence[Any]:
     if (known := known_value(condition)) is not None:
         return then_branch() if known.item() else else_branch()
     try:
