@@ -38,3 +38,15 @@ def with_state():
     sd.set_training_config(AVERAGING)
     sd.fit({"x": X}, epochs=2, shuffle=False)
     return sd
+
+
+def serving_with_state():
+    """version-N-state.engine, from version 2 on."""
+    sd = SameDiff()
+    kept, x, runs = sd.placeholder("kept", ("n",)), sd.placeholder("x", ("m",)), sd.state("runs", 5)
+    new = sd.array.concatenate([kept, x[x > 0]])
+    profile = {kept: [(0,), (0,), (8,)], x: [(1,), (2,), (4,)]}
+    updates = {kept: new, runs: runs + 1}
+    return sd.build_engine(
+        new.sum().rename("y"), [profile], padded_dims={"n": None, "m": []}, updates=updates
+    )

@@ -11,7 +11,7 @@ from samediff import DynamicCustomOp, Engine, SameDiff, SameDiffError, TrainingC
 from samediff.graph import registry
 from samediff.graph.types import DTYPES
 from samediff.storage.container import FORMAT_VERSION, read_file
-from tests.storage.graphs import AVERAGING, CONFIG, X, sample, with_state
+from tests.storage.graphs import AVERAGING, CONFIG, X, sample, serving_with_state, with_state
 
 
 @pytest.fixture
@@ -57,6 +57,15 @@ def test_an_engine_of_each_version_still_loads_and_serves(version):
     assert context.execute({"x": x})["y"].tolist() == np.maximum(x @ [[1], [-2]] + 4, 0).tolist()
     engine.refit({"head/bias": [9.0]})
     assert context.execute({"x": x})["y"].tolist() == (x @ [[1], [-2]] + 9).tolist()
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_an_engine_with_state_and_padded_dims_still_serves(version):
+    loaded = Engine.load(Path(__file__).parent / f"files/version-{version}-state.engine")
+    for engine in (loaded, serving_with_state()):
+        context = engine.create_execution_context(strict=True)
+        assert [context.execute({"x": x})["y"] for x in ([1, -2, 3], [4])] == [4, 8]
+        assert (context.get_state("kept").tolist(), context.get_state("runs")) == ([1, 3, 4], 7)
 
 
 def test_a_loaded_graph_is_the_same_and_saves_the_same(path):
