@@ -58,12 +58,14 @@ LOOPS: Workloads = {
     **{name: ("recurrences", {"name": name}) for name in ("elementwise", "rnn", "lorenz")},
     "gru": ("gru", {"name": "gru"}),
 }
-WORKLOADS = PUBLIC_MODELS | PUBLIC_TRAINING | OWN | RESEARCH | LOOPS
+DECODING: Workloads = {f"token-{size}": ("decoding", {"size": size}) for size in ("135m", "1b")}
+WORKLOADS = PUBLIC_MODELS | PUBLIC_TRAINING | OWN | RESEARCH | LOOPS | DECODING
 GROUPS = {
     "public": [*PUBLIC_MODELS, *PUBLIC_TRAINING],
     "own": [*OWN],
     "research": [*RESEARCH],
     "loops": [*LOOPS],
+    "decoding": [*DECODING],
 }
 SIDES = ("samediff", "jax", "torch")
 TOLERANCE = 2e-2  # of the result's norm; the sides round 16-bit values at different points

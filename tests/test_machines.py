@@ -106,7 +106,8 @@ if not os.path.exists("engine"):
     sd.build_engine(sd.math.square(sd.placeholder("x", ())).rename("y")).save("engine")
     print(sd["y"].location.file)
 engine = samediff.Engine.load("engine")
-print(engine.create_execution_context().execute({"x": 3})["y"], engine._variants()[0].was_compiled)
+(variant,) = engine._router.variants()
+print(engine.create_execution_context().execute({"x": 3})["y"], variant.was_compiled)
 """
 
     def run():

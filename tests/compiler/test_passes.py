@@ -252,7 +252,7 @@ def test_a_large_packed_projection_is_three_products(batch, products):
     q, k, v = sd.array.unstack(packed.transpose(2, 0, 3, 1, 4))
     y, feeds = sd.nn.softmax(q @ k.transpose(0, 1, 3, 2)) @ v, {"x": normal(*x.shape)}
     engine = sd.build_engine([y])
-    names = [op.op_name for op in nested_ops(engine._variants()[0].compilation.outputs)]
+    names = [op.op_name for op in nested_ops(engine._router.variants()[0].compilation.outputs)]
     assert names.count("matmul") == products
     sd.compiler_options = CompilerOptions(disabled_passes=PASS_NAMES)
     found = engine.create_execution_context().execute(feeds)[y.name]

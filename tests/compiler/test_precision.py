@@ -155,7 +155,7 @@ def test_an_ordinary_block_still_runs_in_16_bits(sd):
     h = h + sd.layers.multi_head_attention(sd.layers.layer_norm(h), 2)
     gated = sd.nn.swish(sd.layers.dense(h, 32)) * sd.layers.dense(h, 32)
     engine = sd.build_engine(h + sd.layers.dense(gated, 16), precision="float16")
-    (variant,) = engine._variants()
+    (variant,) = engine._router.variants()
     ops = [
         op for op in nested_ops(variant.compilation.outputs) if op.outputs[0].shape[:2] == (2, 8)
     ]

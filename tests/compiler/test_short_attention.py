@@ -30,7 +30,9 @@ def serve(outputs, feeds):
     """The results, and the nodes that computed them."""
     engine = outputs[0].sd.build_engine(outputs)
     results = engine.create_execution_context().execute(feeds)
-    return list(results.values()), list(nested_ops(engine._variants()[0].compilation.outputs))
+    return list(results.values()), list(
+        nested_ops(engine._router.variants()[0].compilation.outputs)
+    )
 
 
 def reference(q, k, v, bias):

@@ -138,8 +138,10 @@ def test_a_fed_size_is_part_of_the_compile_key(sd):
     n = sd.placeholder("n", (), "int32")
     y = sd.array.arange(n).sum()
     assert [y.eval({n: k}) for k in (3, 5, 3)] == [3, 10, 3]
-    with pytest.raises(SameDiffError, match="not known before the graph runs"):
-        sd.array.zeros([sd.var("w", 2.0).astype("int32")]).eval()
+    zeros = sd.array.zeros([(w := sd.var("w", 2.0)).astype("int32")])
+    assert zeros.eval().shape == (2,)
+    w.value = 3
+    assert zeros.eval().shape == (3,)
 
 
 FEEDS = {

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from samediff import Engine, SameDiff, SameDiffError
+from samediff import CompilerOptions, Engine, SameDiff, SameDiffError
 from tests.inference.support import normal, xla_compiles
 from tests.padding import poisoned
 from tests.quick_compiles import compile_quickly_under
+from tests.targets import compiling_for, flash_target
 
 WIDTH = 4
 
@@ -121,6 +122,21 @@ def test_a_random_graph_equals_eval_at_every_size(program):
 def test_each_step(name, monkeypatch):
     compile_quickly_under(monkeypatch)
     assert_equal_at_every_size([(name, 1), (name, 4)], [(1, 1), (2, 5)])
+
+
+@pytest.mark.parametrize("disabled", [[], ["short_attention"]])
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_gpus_attention_kernels_keep_padding_out(sd, causal, disabled):
+    x = sd.placeholder("x", ("batch", "time", 32))
+    y = sd.layers.multi_head_attention(x, 2, causal=causal).mean(1).rename("y")
+    sd.compiler_options, feeds = CompilerOptions(disabled_passes=disabled), {"x": normal(2, 11, 32)}
+    profile = {x: ((1, 1, 32), (4, 16, 32), (4, 16, 32))}
+    with compiling_for(flash_target()):
+        engine = sd.build_engine(y, [profile], "float16", padded_dims={"batch": [], "time": []})
+    with poisoned():
+        result = engine.create_execution_context(strict=True).execute(feeds)["y"]
+    assert_allclose(result, y.eval(feeds), atol=5e-3)
+    assert "runs on XLA" not in engine.inspect().summary
 
 
 def masked_cache(sd, total):

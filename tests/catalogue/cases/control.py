@@ -6,6 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 from samediff import DynamicCustomOp
+from samediff.ops.array.ranks import WithRank
 from samediff.testing import RandomArray
 from tests.catalogue.kit import (
     booleans,
@@ -164,6 +165,13 @@ case(
     sequences,
     lambda sd, w, xs: sd.gradient.clipped_sum(sd.math.arcsinh(xs @ w).sum(), w, 1.0, [xs]),
 )
+case(
+    "a selection",
+    lambda x: np.sin(x[x > 0]).sum(),
+    floats(min_rank=1),
+    lambda sd, x: sd.math.sin(x[x > 0]).sum(),
+)
+case("with_rank", np.sin, floats(), lambda sd, x: sd.math.sin(WithRank.of(x, x.ndim)))
 case("print", np.asarray, floats(), lambda sd, x: sd.print(x, "x"))
 
 GATES = {"rnn": 1, "gru": 3, "lstm": 4}
