@@ -3,14 +3,14 @@
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, Self
 
-from samediff.graph import Gradients, SDVariable, Subgraph
+from samediff.graph import DynamicCustomOp, Gradients, SDVariable, Subgraph
 from samediff.graph.autodiff import gradients, varying_with
 from samediff.graph.body import BodyOp, join_bodies, merge_siblings
 from samediff.graph.operands import graph_of
 from samediff.graph.rewrite import Variables, rewrite
 from samediff.graph.subgraph import parameter
 from samediff.graph.traversal import dependents, shape_deciders, sorted_ops, sorted_variables
-from samediff.graph.types import FLOATS
+from samediff.graph.types import FLOATS, is_concrete
 from samediff.ops.steering import has_nonlinear_rule, steered_to
 
 
@@ -35,11 +35,14 @@ class BodyGradient:
         """The values of the forward pass that the gradient reads, of those made from `sources`.
 
         Sizes are left out: they must be known to the compiler, so the gradient recomputes them.
+        So are the values whose size the data decides, which a loop could not stack.
         """
         results = list(self.results.values())
         ops = sorted_ops(results)
         backward = dependents(ops, self.cotangents.values())
         eligible = dependents(ops, sources) - backward - shape_deciders(results)
+        counted = dependents(ops, (y for op in ops if _counts(op) for y in op.outputs))
+        eligible -= {v for v in counted if not is_concrete(v.shape)}
 
         forward = set(self.body.ops)
 
@@ -119,3 +122,8 @@ def present(values: Gradients) -> list[int]:
 def true_at(flags: Sequence[bool]) -> list[int]:
     """The indices of the entries that are true."""
     return [i for i, flag in enumerate(flags) if flag]
+
+
+def _counts(op: DynamicCustomOp) -> bool:
+    inner = (each for body in op.bodies.values() for each in body.ops)
+    return op.op_name == "sd_data_size" or op.attributes.get("ragged") or any(map(_counts, inner))

@@ -75,6 +75,8 @@ def parse_padded_dims(texts: Sequence[str] | None) -> dict[str, tuple[int, ...] 
     found: dict[str, tuple[int, ...] | None] = {}
     for text in texts or ():
         for part in re.split(r",(?!\s*\d+\s*(?:,|$))", text):
+            if ":" in part and not _SHAPE.fullmatch(part):
+                raise SameDiffError(f"Cannot read {text!r}. Write --padded-dims batch time:32,128.")
             found |= parse_shapes([part]) if ":" in part else {part.strip(): None}
     return found
 

@@ -31,7 +31,7 @@ def has_data_sizes(outputs: Variables) -> bool:
 def with_data_sizes(outputs: Variables, unknown: Iterable[SDVariable]) -> Variables:
     """`outputs` with a `DataSize` on each size that follows from the values of `unknown` ones.
 
-    A size that follows from feeds and constants alone needs none: it joins the compile key.
+    A size that follows from other feeds and constants alone needs none: they join the compile key.
     """
     unknown, counted = set(unknown), set[SDVariable]()
     marks: dict[SDVariable, SDVariable] = {}
@@ -92,6 +92,11 @@ def _needs_a_run(op: DynamicCustomOp) -> bool:
     return op.pinned or (bool(op.bodies) and not isinstance(op, Cond)) or isinstance(op, DataSize)
 
 
+def is_bulky(x: SDVariable) -> bool:
+    """Whether a feed is too large to be meant as sizes, and to be part of a compile key."""
+    return _entries(x) > _MOST_SIZES
+
+
 def unfed(sources: Mapping[SDVariable, SDVariable]) -> list[SDVariable]:
     """The leaves whose values change without a feed that shows it."""
     return [
@@ -119,7 +124,7 @@ def first_stops(outputs: Variables, pads: bool) -> tuple[list[DynamicCustomOp], 
 
 def past_stops(outputs: Variables, found: Mapping[DynamicCustomOp, SDVariable]) -> Variables:
     """`outputs`, given what stands for the first input of some stops."""
-    replace = {op.outputs[0]: x for op, x in found.items() if isinstance(op, DataSize)}
+    replace = {op.args[0] if op.bodies else op.outputs[0]: x for op, x in found.items()}
 
     def visit(op: DynamicCustomOp, args: Variables) -> Variables:
         if not isinstance(op, Cond) or op not in found:

@@ -24,6 +24,7 @@ from samediff.compiler.padding.sizes import (
     Varying,
     equal,
     maximum,
+    most,
     require,
 )
 from samediff.compiler.padding.values import Axis, Padded
@@ -162,7 +163,7 @@ class Phase:
     ) -> None:
         self._whole, self._grid, self.path = whole, whole.walk.grid, path
         self._followers: BoundedCache[_Follower] = BoundedCache(_MOST_FOLLOWERS)
-        with whole.lock, deriving(whole.sd, "padding"):
+        with whole.lock, deriving(whole.sd, "padding", outputs[0].location):
             try:
                 results = self._plan(outputs, dict(values), dict(carried), pads=True)
             except CannotPad:
@@ -240,7 +241,8 @@ class Phase:
         walk, grid = self._whole.walk, self._grid
         grid.conditions, grid.unchecked = {}, {}
         while True:  # a stop needs no run if shapes settle it
-            walk.growing = set(self._whole.appends(outputs).values())
+            appends = self._whole.appends(outputs).items()
+            walk.growing = {op: self._whole.states[leaf][op.axis] for leaf, op in appends}
             self.stops, later = first_stops(outputs, pads)
             awaited = walk.follow([op.args[0] for op in self.stops], values)
             pairs = zip(self.stops, awaited, strict=True)
@@ -306,9 +308,11 @@ class Phase:
                 require(size <= limit, reason)
             else:
                 self._limits.setdefault(size <= limit, f"the {grid.asker} {reason}")
-            if old.axes[a].is_padded and (size <= old.axes[a].room) is not False:
-                require(size <= old.axes[a].room, f"needs more room along {dim}")
-                y = y.resized(a, size, old.axes[a].room)
+            room, is_counted = old.axes[a].room, bool(grid.counted_in([size]))
+            if old.axes[a].is_padded and (room >= limit if is_counted else most(size <= room)):
+                if not is_counted:
+                    require(size <= room, f"needs more room along {dim}")
+                y = y.resized(a, size, room)
         new = y.filled(0, old.zeros).array
         self.state.append(old.array if old.array.shape == new.shape else None)
         return new

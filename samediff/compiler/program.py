@@ -1,6 +1,6 @@
 """Fixes what a program leaves open: training or inference, the shapes, and the fed sizes."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -84,9 +84,24 @@ class Described(NamedTuple):
 class Signature:
     """The placeholders that a program needs, and what about their feeds decides its executable."""
 
-    def __init__(self, program: Program, placeholders: Variables | None = None) -> None:
-        """`placeholders` fixes their order, and may hold some that are not needed."""
-        marked = with_data_sizes(list(map(as_result, program.outputs)), unfed(program.sources))
+    def __init__(
+        self,
+        program: Program,
+        placeholders: Variables | None = None,
+        is_data: Callable[[SDVariable], bool] = lambda x: False,
+    ) -> None:
+        """`placeholders` fixes their order, and may hold some that are not needed.
+
+        A size that follows from one that `is_data` is read in each run, and costs no compile.
+        """
+        data = [
+            leaf
+            for leaf, x in program.sources.items()
+            if x.kind is VariableType.PLACEHOLDER and is_data(x)
+        ]
+        marked = with_data_sizes(
+            list(map(as_result, program.outputs)), [*unfed(program.sources), *data]
+        )
         self.program = program = program.with_outputs(marked)
         self.has_data_sizes = has_data_sizes(marked)
         fed = {

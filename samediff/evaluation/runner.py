@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from samediff.compiler.data_sizes import is_bulky
 from samediff.compiler.driver import Compilation
 from samediff.compiler.options import CompilerOptions
 from samediff.compiler.phases import OpenProgram, Phase
@@ -130,7 +131,8 @@ class Runner:
 
     def _signature(self, outputs: Sequence[SDVariable], training: bool) -> Signature:
         """Cleans up first, so that what only a gradient or a dead output reads need not be fed."""
-        return Signature(cleaned_up(Program.of(outputs, training), self.options.disabled_passes))
+        program = cleaned_up(Program.of(outputs, training), self.options.disabled_passes)
+        return Signature(program, is_data=is_bulky)
 
     def _compile(
         self, signature: Signature, arrays: Sequence[Any]

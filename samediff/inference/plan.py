@@ -6,7 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from samediff.compiler import CompilerOptions
+from samediff.compiler.data_sizes import is_bulky
 from samediff.compiler.program import Program, Signature
 from samediff.compiler.recipes import cleaned_up
 from samediff.compiler.target import Target
@@ -89,8 +92,8 @@ class Plan:
         self.required = dict.fromkeys(x.name for x in declared if x not in updates).keys()
         computed = [*outputs, *self.states.values()]
         program = Program.of(rewrite(computed, replace=hidden) if hidden else computed, False)
-        self.signature = Signature(program, [*declared, *hidden.values()])
         self.padded_dims = _padded_dims(settings)
+        self.signature = Signature(program, [*declared, *hidden.values()], self._is_data)
         self.inputs, self.target = Inputs(self.signature, settings.unread_inputs), Target.local()
         self.options = CompilerOptions(
             settings.tf32, settings.disabled_passes, settings.tune_xla, settings.cache_size
@@ -181,6 +184,16 @@ class Plan:
             )
         return index
 
+    def _is_data(self, x: SDVariable) -> bool:
+        """An input that decides a size is a shape input, unless it is plainly not meant as one."""
+        if x.name in self.states or self.padded_dims.keys() & {*x.shape}:
+            return True
+        profiles = (
+            self.settings.profiles if isinstance(self.settings.profiles, list | tuple) else []
+        )
+        ranges = [each.get(x, each.get(x.name)) for each in profiles if isinstance(each, Mapping)]
+        return x.ndim > 1 and is_bulky(x) and all(_holds_shapes(each, x.ndim) for each in ranges)
+
     def _profiles_holding(self, input_sizes: InputSizes) -> list[int]:
         found = []
         for number, profile in enumerate(self.profiles):
@@ -227,6 +240,13 @@ def _padded_dims(settings: Settings) -> dict[str, list[int] | None]:
             None if sizes is None else [as_int(n, f"A size of {name!r}", 1) for n in sizes]
         )
     return found
+
+
+def _holds_shapes(bounds: Any, rank: int) -> bool:
+    """Whether a profile's entry, if there is one, has shapes of this rank, and not values."""
+    if not isinstance(bounds, Sequence):
+        return True
+    return all(np.array(bound, object).shape == (rank,) for bound in bounds)
 
 
 def _check_update(x: SDVariable, y: SDVariable) -> None:

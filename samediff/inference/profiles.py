@@ -158,7 +158,10 @@ class Inputs:
                 continue
             low, _, high = profile[name]
             if len(sizes) != len(low):
-                raise SameDiffError(f"The input {name!r} takes {len(low)} sizes, but got {sizes}.")
+                raise SameDiffError(
+                    f"The input {name!r} takes {len(low)} sizes, but got {sizes}. Its values "
+                    "decide a shape, so its profile is of values. If it is data, pad a dim of it."
+                )
             for axis, (least, size, most) in enumerate(zip(low, sizes, high, strict=True)):
                 if not least <= size <= most:
                     place = f"Entry {axis}" if name in self.shape_inputs else f"Axis {axis}"

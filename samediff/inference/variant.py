@@ -69,7 +69,8 @@ class Variant:
             PROGRAM_NAME,
             weights="folded",
             baked_bytes=0 if plan.settings.refittable else _BAKED_BYTES // self._sharing,
-            checks=plan.settings.checks,
+            # Only a check can tell that state outgrows its limit by what the data decides.
+            checks=plan.settings.checks or bool(plan.states and plan.signature.has_data_sizes),
         )
         if phase := self._phase:
             return Compilation(

@@ -139,7 +139,7 @@ def check_padding(outputs, axes, shapes, feeds):
                 np.testing.assert_allclose(result, exact, 1e-9, 1e-9, err_msg=where, strict=True)
 
 
-@pytest.mark.parametrize("name", sampled(12))
+@pytest.mark.parametrize("name", sampled(24))
 def test_what_is_accepted_agrees(name):
     @few_examples
     @given(all_cases()[name].arguments)

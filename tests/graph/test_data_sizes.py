@@ -100,6 +100,25 @@ CASES = {
         lambda sd, x: sd.vmap(lambda row: sd.math.exp(row[row > 0]).sum())(x),
         lambda a: (np.exp(a) * (a > 0)).sum(1),
     ),
+    "a length from the feed": (
+        lambda sd, x: x[: (x[:, 0] > 0).sum()],
+        lambda a: a[: (a[:, 0] > 0).sum()],
+    ),
+    "a gradient through a loop": (
+        lambda sd, x: sd.grad(
+            sd.scan(lambda c, r: (c + sd.math.log(r[r > 0]).sum(), None), 0.0, x)[0], x
+        ),
+        lambda a: np.where(a > 0, 1 / a, 0),
+    ),
+    "a gradient through a bounded while loop": (
+        lambda sd, x: sd.grad(
+            sd.while_loop(
+                lambda c: c.sum() < 1e9, lambda c: c + (c[c > 0] ** 2).sum(), x, max_iterations=1
+            ),
+            x,
+        ),
+        lambda a: 1 + 2 * np.maximum(a, 0) * a.size,
+    ),
     "a loop's trips": (halvings, halved),
     "their gradient": (
         lambda sd, x: sd.grad(halvings(sd, x), x),
@@ -136,6 +155,16 @@ def test_a_size_with_a_bound_takes_one_executable_and_one_without_a_few(sd):
     for n in range(65, 97):
         assert len(steps.eval({x: np.full((40, 3), (n + 0.5) / 240)})) == n
     assert len(sd._runner.executables) == 3
+
+
+def test_a_large_feed_that_decides_a_size_is_no_part_of_the_compile_key(sd):
+    mask = sd.placeholder("mask", ("batch", 9), "int64")
+    y = mask[:, : mask.sum(1).max()].rename("y")
+    context = sd.build_engine(y, [{mask: batches(1, 1, 2, 9)}]).create_execution_context()
+    for n in range(1, 9):
+        feeds = {"mask": [np.arange(9) < n]}
+        assert y.eval(feeds).shape == context.execute(feeds)["y"].shape == (1, n)
+    assert (len(sd._runner.executables), context.compile_count) == (2, 1)
 
 
 def test_a_draw_is_the_same_in_every_phase(sd):

@@ -1,5 +1,6 @@
 """An engine's `updates`, and decoding with a cache."""
 
+import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -79,6 +80,25 @@ def test_a_placeholder_grows_to_its_max_and_survives_errors(dims):
         assert context.execute({"ids": [1]})["sum"] == 12
     context.reset_state("past")
     assert context.execute({"ids": [1]})["sum"] == 2
+
+
+@pytest.mark.parametrize("checks", [True, False])
+@pytest.mark.parametrize("selects", [False, True])
+@pytest.mark.parametrize("dims", [{"p": [2, 4, 8], "t": [2]}, {"p": [3]}, {"p": []}])
+def test_state_moves_through_the_listed_sizes_whole(sd, dims, selects, checks):
+    past, new = sd.placeholder("past", ("p",)), sd.placeholder("new", ("t",))
+    present = sd.array.concatenate([past, new[new > 0] if selects else new]).rename("y")
+    profile = {past: [(0,), (0,), (11,)], new: [(1,), (1,), (4,)]}
+    engine = sd.build_engine(
+        present, [profile], padded_dims=dims, updates={past: present}, checks=checks
+    )
+    context = engine.create_execution_context()
+    for start, end in itertools.pairwise([1, 5, 6, 9, 11]):
+        assert context.execute({"new": np.arange(start, end)})["y"].tolist() == [*range(1, end)]
+    with pytest.raises(SameDiffError, match="would grow past 11"):
+        context.execute({"new": [11, 12]})
+    assert context.execute({"new": [11]})["y"].tolist() == [*range(1, 12)]
+    assert context.get_state(past).tolist() == [*range(1, 12)]
 
 
 def test_a_failed_run_leaves_a_variable_as_it_was():

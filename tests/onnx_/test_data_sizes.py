@@ -95,6 +95,9 @@ def test_torchs_squeeze_of_a_dim_that_varies(name, tmp_path):
     SameDiff.from_onnx(path).save(tmp_path / "graph")
     assert_agrees(sd := SameDiff.load(tmp_path / "graph"), path, *feeds)
     assert_serves(sd, path, {"x": [(1, 1, 4), (1, 1, 4), (4, 4, 4)]}, {"n": [1], "t": [1]}, *feeds)
+    assert_serves(
+        sd, path, {"x": [(1, 1, 4), (4, 4, 4), (4, 4, 4)]}, {"n": [], "t": []}, *feeds, strict=False
+    )
 
 
 def test_a_rank_that_a_later_node_cannot_take_is_an_error_of_that_run(tmp_path):

@@ -42,13 +42,13 @@ class Walk:
     """The stand-ins of one program's values.
 
     Attributes:
-        growing: The concatenations that append to state, which has room for that.
+        growing: The concatenations that append to state, each with the most that it may hold.
         predicates: The number that stands for each condition of which sizes depend.
     """
 
     def __init__(self) -> None:
         self.grid = Grid()
-        self.growing: set[DynamicCustomOp] = set()
+        self.growing: dict[DynamicCustomOp, int] = {}
         self.predicates: dict[SDVariable, Number] = {}
 
     def follow(self, outputs: Variables, values: Values) -> list[Padded]:
@@ -121,7 +121,7 @@ def padded_to_bounds(outputs: Variables) -> Variables:
                 f"The data decides the size of {y}, which only eval and engines can give. Reduce "
                 "it, or pass size=."
             )
-    with deriving(outputs[0].sd, "padding"):
+    with deriving(outputs[0].sd, "padding", outputs[0].location):
         return walk.checked([y.array for y in results])
 
 
