@@ -11,6 +11,7 @@ from samediff.inference import ErrorCode
 from tests.inference.row_graphs import ACROSS_ROWS, ROW_BY_ROW, Centre
 from tests.inference.support import batches, doubling, normal, refused, xla_compiles
 from tests.padding import poisoned
+from tests.quick_compiles import compile_quickly_under
 from tests.targets import T4
 
 
@@ -96,7 +97,8 @@ def padded_engine(build):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_padding_changes_nothing(name):
+def test_padding_changes_nothing(name, monkeypatch):
+    compile_quickly_under(monkeypatch)
     y, engine = padded_engine(GRAPHS[name])
     context = engine.create_execution_context(strict=True)
     for feeds in ({"x": normal(size, 3, 4)} for size in (3, 7)):

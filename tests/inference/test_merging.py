@@ -13,6 +13,7 @@ from samediff.inference import ErrorCode
 from samediff.inference.running import Run
 from tests.inference.row_graphs import ACROSS_ROWS, ROW_BY_ROW
 from tests.inference.support import batches, doubling, normal, refused
+from tests.quick_compiles import compile_quickly_under
 
 
 class Gate:
@@ -49,6 +50,7 @@ def merging(build):
 
 @pytest.mark.parametrize("name", ROW_BY_ROW)
 def test_waiting_requests_run_together(name, monkeypatch):
+    compile_quickly_under(monkeypatch)
     (y, engine), gate = merging(ROW_BY_ROW[name]), Gate(monkeypatch)
     feeds = [{"x": normal(rows, 3, 4, seed=i)} for i, rows in enumerate([2, 2, 2, 6, 2])]
     for request, each in zip(gate.queue(engine, *feeds), feeds, strict=True):

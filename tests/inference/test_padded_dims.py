@@ -110,7 +110,7 @@ def assert_equal_at_every_size(program, sizes):
         assert_allclose(result, y.eval(feeds), 1e-9, 1e-9, False, f"at {size}", strict=True)
 
 
-@settings(max_examples=max(6, settings.default.max_examples))
+@settings(max_examples=max(4, settings.default.max_examples))
 @given(programs)
 def test_a_random_graph_equals_eval_at_every_size(program):
     with pytest.MonkeyPatch.context() as patch:

@@ -13,6 +13,7 @@ from samediff import Engine, SameDiff, SameDiffError
 from samediff.inference import ErrorCode, Profiler
 from tests.inference.support import normal, refused, xla_compiles
 from tests.padding import poisoned
+from tests.quick_compiles import compile_quickly_under
 
 
 def counter():
@@ -85,7 +86,8 @@ def test_a_placeholder_grows_to_its_max_and_survives_errors(dims):
 @pytest.mark.parametrize("checks", [True, False])
 @pytest.mark.parametrize("selects", [False, True])
 @pytest.mark.parametrize("dims", [{"p": [2, 4, 8], "t": [2]}, {"p": [3]}, {"p": []}])
-def test_state_moves_through_the_listed_sizes_whole(sd, dims, selects, checks):
+def test_state_moves_through_the_listed_sizes_whole(sd, dims, selects, checks, monkeypatch):
+    compile_quickly_under(monkeypatch)
     past, new = sd.placeholder("past", ("p",)), sd.placeholder("new", ("t",))
     present = sd.array.concatenate([past, new[new > 0] if selects else new]).rename("y")
     profile = {past: [(0,), (0,), (11,)], new: [(1,), (1,), (4,)]}
