@@ -52,7 +52,8 @@ def is_absent(output: SDVariable) -> bool:
     return isinstance(output.op, Absent)
 
 
-def _shared_dims(*shapes: Shape) -> Shape:
+def shared_dims(*shapes: Shape) -> Shape:
+    """What is known of a value that has either of two shapes."""
     return tuple(a if a == b else None for a, b in zip(shapes[0], shapes[-1], strict=True))
 
 
@@ -104,7 +105,7 @@ class Cond(BodyOp):
                     f"the branches must agree in shape and dtype, but give {a.dtype} {a.shape} "
                     f"and {b.dtype} {b.shape}. Reshape or cast one of them"
                 )
-        common = _shared_dims if self.ragged else unify
+        common = shared_dims if self.ragged else unify
         return [common(*(value.shape for value in values)) for values in self._candidates()]
 
     def lower(self, predicate: jax.Array, *arrays: jax.Array) -> Sequence[jax.Array]:

@@ -7,7 +7,7 @@ import jax
 
 from samediff.errors import SameDiffError
 from samediff.graph import Operand, SDVariable, as_variable, promote
-from samediff.graph.context import building, next_serial
+from samediff.graph.context import in_branches, next_serial
 from samediff.graph.operands import graph_of
 from samediff.graph.rewrite import Variables
 from samediff.graph.subgraph import parameter
@@ -133,13 +133,9 @@ def cond(predicate: Operand, if_true: Callable[[], Tree], if_false: Callable[[],
     if not callable(if_true) or not callable(if_false):
         raise SameDiffError("cond takes two functions: sd.cond(p, lambda: a, lambda: b).")
     predicate = as_predicate(predicate)
-    since, outer = next_serial(), building.is_in_branch
-    building.is_in_branch = True
-    try:
+    with in_branches() as since:
         first, structure = jax.tree.flatten(if_true())
         second = _leaves_like(if_false(), structure, "Both branches must return the same structure")
-    finally:
-        building.is_in_branch = outer
     if not first:
         return jax.tree.unflatten(structure, [])
     a, b = zip(*map(_agreeing, first, second), strict=True)

@@ -38,7 +38,7 @@ def with_data_sizes(outputs: Variables, unknown: Iterable[SDVariable]) -> Variab
 
     def marked(x: SDVariable) -> SDVariable:
         """Marks go as early as they can, so that one length in many shapes stays one size."""
-        if x not in unknown or _entries(x) > _MOST_SIZES:
+        if x not in unknown or is_bulky(x):
             return x
         if x not in marks:
             if x.op and _passes_sizes_on(x.op, [arg for arg in x.op.args if arg in unknown]):

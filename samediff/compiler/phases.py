@@ -24,7 +24,6 @@ from samediff.compiler.padding.sizes import (
     Varying,
     equal,
     maximum,
-    most,
     require,
 )
 from samediff.compiler.padding.values import Axis, Padded
@@ -105,7 +104,7 @@ class OpenProgram:
         """A size that the host tells the device."""
         fed = self.sd._leaf(name, VariableType.PLACEHOLDER, INT32, ())
         self._sizes_fed[len(self.walk.grid.axes)] = fed
-        return self.walk.grid.add(values, cast(fed, INT64), name)
+        return self.walk.grid.add(values, cast(fed, INT64), is_told=True)
 
     def appends(self, outputs: Variables) -> dict[SDVariable, Concatenate]:
         """The state whose new value is the old one and more. Its padding is kept at 0."""
@@ -308,11 +307,8 @@ class Phase:
                 require(size <= limit, reason)
             else:
                 self._limits.setdefault(size <= limit, f"the {grid.asker} {reason}")
-            room, is_counted = old.axes[a].room, bool(grid.counted_in([size]))
-            if old.axes[a].is_padded and (room >= limit if is_counted else most(size <= room)):
-                if not is_counted:
-                    require(size <= room, f"needs more room along {dim}")
-                y = y.resized(a, size, room)
+            if self._whole.walk.stays_in_room(old.axes[a], size, limit):
+                y = y.resized(a, size, old.axes[a].room)
         new = y.filled(0, old.zeros).array
         self.state.append(old.array if old.array.shape == new.shape else None)
         return new

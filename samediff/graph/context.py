@@ -95,3 +95,13 @@ def deriving(sd: SameDiff, name: str, location: Location | None = None) -> Itera
         yield
     finally:
         building.sd, building.origin = outer
+
+
+@contextmanager
+def in_branches() -> Iterator[int]:
+    """A block that builds the sides of a branch. Gives the serial number at which they start."""
+    outer, building.is_in_branch = building.is_in_branch, True
+    try:
+        yield next_serial()
+    finally:
+        building.is_in_branch = outer

@@ -260,9 +260,11 @@ class Engine:
     def _output_shape(self, binding: Binding, input_sizes: InputSizes, profile: int) -> Extent:
         """A padded engine looks it up, which is much quicker than typing the graph again."""
         plan = self._plan
-        with contextlib.suppress(SameDiffError):
-            if plan.padded_dims and (shapes := self._router.route_for(profile, input_sizes).shapes):
-                return shapes[binding.position - len(plan.bindings) + len(plan.outputs)]
+        if plan.padded_dims:
+            with contextlib.suppress(SameDiffError):
+                route = self._router.route(profile, plan.inputs.examples(input_sizes), strict=False)
+                if route.shapes:
+                    return route.shapes[binding.position - len(plan.bindings) + len(plan.outputs)]
         return with_minus_one(self._typed_output(binding, input_sizes).shape)
 
     def _variant(self, profile: int, input_sizes: InputSizes) -> Variant:

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from tqdm.auto import tqdm
 
 from samediff.compiler.padding.sizes import CannotPad
 from samediff.compiler.phases import OpenProgram, Phase, Point
@@ -87,12 +86,12 @@ class Router:
             plan.signature.check(arrays)
             input_sizes = plan.inputs.input_sizes_of(arrays)
             plan.inputs.check(plan.profiles[profile], profile, input_sizes)
-            return self.route_for(profile, input_sizes, strict)
+            return self._route_for(profile, input_sizes, strict)
 
         request = profile, plan.signature.key(arrays)
         return self._routes.get(request) or self._routes.fill(request, find)
 
-    def route_for(self, profile: int, input_sizes: InputSizes, strict: bool = False) -> Route:
+    def _route_for(self, profile: int, input_sizes: InputSizes, strict: bool = False) -> Route:
         """The route for these sizes: a bucket whose conditions they meet, or else their own."""
         buckets, reason = self._buckets[profile], ""
         exact, dims = buckets.exact(input_sizes), self._plan.inputs.dims_of(input_sizes)
@@ -120,7 +119,7 @@ class Router:
         """The program for these sizes, whether or not a run would overfill its state."""
         buckets = self._buckets[profile]
         if not self._plan.states:
-            return self.code(self.route_for(profile, input_sizes).bucket)
+            return self.code(self._route_for(profile, input_sizes).bucket)
         return self.code(next(iter(buckets.holding(input_sizes)), buckets.exact(input_sizes)))
 
     def variant(self, code: BucketCode, phase: Phase | None, strict: bool) -> tuple[Variant, bool]:
@@ -207,6 +206,8 @@ class Router:
             for job in jobs:
                 work(job)
             return
+        from tqdm.auto import tqdm
+
         logger.info("%s %d executables.", title, len(jobs))
         bar = tqdm(total=len(jobs), desc=title, unit="executable", leave=False)
         with bar, ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILES_AT_ONCE)) as pool:

@@ -9,12 +9,12 @@ from typing import Any
 
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, Shape, literal
-from samediff.graph.context import building, next_serial
+from samediff.graph.context import in_branches
 from samediff.graph.types import INT64
 from samediff.onnx.values import UnknownValue
 from samediff.ops import array
 from samediff.ops.checks import checked
-from samediff.ops.control.cond import Cond
+from samediff.ops.control.cond import Cond, shared_dims
 
 V = SDVariable
 Build = Callable[[], Sequence[Any]]
@@ -37,12 +37,8 @@ class Unranked:
 
 def branching(condition: V, if_true: Build, if_false: Build) -> list[V | Unranked]:
     """As `sd.cond`, for branches that may differ in their dims and ranks."""
-    since, outer = next_serial(), building.is_in_branch
-    building.is_in_branch = True
-    try:
+    with in_branches() as since:
         pairs = list(zip(map(_unranked, if_true()), map(_unranked, if_false()), strict=True))
-    finally:
-        building.is_in_branch = outer
 
     def raised(x: Unranked, other: Unranked) -> V:
         missing = other.value.ndim - x.value.ndim
@@ -54,9 +50,7 @@ def branching(condition: V, if_true: Build, if_false: Build) -> list[V | Unranke
     for y, (a, b) in zip(node.outputs, pairs, strict=True):
         shapes = {**a.shapes, **b.shapes}
         for n in a.shapes.keys() & b.shapes.keys():
-            shapes[n] = tuple(
-                p if p == q else None for p, q in zip(a.shapes[n], b.shapes[n], strict=True)
-            )
+            shapes[n] = shared_dims(a.shapes[n], b.shapes[n])
         results.append(
             Unranked(y, array.where(condition, a.rank, b.rank), shapes) if len(shapes) > 1 else y
         )

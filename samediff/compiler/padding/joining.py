@@ -69,13 +69,8 @@ def _concatenate(op: Concatenate, inputs: Sequence[Padded], walk: Walk) -> Seque
     parts = [x.compact([a]) for x in aligned(inputs, labels, range(rank))[0]]
     ends = list(itertools.accumulate(x.sizes[a] for x in parts))
     total, joined = ends[-1], parts[0]
-    room = joined.axes[a].room
-    # Where only the device knows the size, nobody could move the state to a larger room in time.
-    is_told = not walk.grid.counted_in([total])
-    may_fit = op in walk.growing and (is_told or room >= walk.growing[op]) and most(total <= room)
-    if may_fit and joined.axes[a].is_padded:
-        if is_told:
-            require(total <= room, "needs more room than its state has")
+    if op in walk.growing and walk.stays_in_room(joined.axes[a], total, walk.growing[op]):
+        room = joined.axes[a].room
     else:
         room = sum(x.axes[a].room for x in parts)
         if not any(x.axes[a].is_padded for x in parts[:-1]):

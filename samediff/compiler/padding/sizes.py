@@ -102,14 +102,14 @@ class Grid:
     """The sizes that are open, each with its range, and what the program asks of them.
 
     Attributes:
-        told: The axes whose values the host knows before a run, each with its name.
+        told: The axes whose values the host knows before a run.
         conditions: What must hold of those, each with the reason.
         unchecked: The conditions that only a run can check, and that no node checks yet.
         asker: The node whose conditions are being noted.
     """
 
     def __init__(self) -> None:
-        self.told: dict[int, str] = {}
+        self.told: set[int] = set()
         self.conditions: dict[Varying, str] = {}
         self.unchecked: dict[Varying, str] = {}
         self.asker: object = None
@@ -118,13 +118,14 @@ class Grid:
         self._by_table: dict[Hashable, Varying] = {}
         self._results: dict[Hashable, Number] = {}
 
-    def add(self, values: range, variable: SDVariable, name: str | None = None) -> Size:
-        """A new size, which is `variable` in a run. One with a `name` is known on the host."""
+    def add(self, values: range, variable: SDVariable, is_told: bool = False) -> Size:
+        """A new size, which is `variable` in a run. The host knows one that `is_told`."""
         if len(values) == 1:
             return values[0]
         _check_table(len(values))
         axis, table = len(self.axes), np.arange(values.start, values.stop, dtype=INT64)
-        self.told |= {} if name is None else {axis: name}
+        if is_told:
+            self.told.add(axis)
         self.axes.append(self._number((axis,), table, lambda: variable))
         return self.axes[-1]
 
@@ -137,7 +138,7 @@ class Grid:
     def counted_in(self, numbers: Iterable[Number]) -> list[int]:
         """The axes of these numbers that only the device knows."""
         axes = {a for number in numbers if isinstance(number, Varying) for a in number.axes}
-        return sorted(axes - self.told.keys())
+        return sorted(axes - self.told)
 
     @contextmanager
     def only_where(self, reached: Number) -> Iterator[None]:
@@ -152,8 +153,7 @@ class Grid:
         """See `require`."""
         condition = condition | negation(self._reached)
         if isinstance(condition, Varying):
-            is_told = self.told.keys() >= {*condition.axes}
-            noted = self.conditions if is_told else self.unchecked
+            noted = self.unchecked if self.counted_in([condition]) else self.conditions
             noted.setdefault(condition, f"the {self.asker} {reason}")
 
     def mapped(

@@ -15,19 +15,21 @@ from samediff.compiler.padding.sizes import (
     Grid,
     Impossible,
     Number,
+    Size,
     most,
     negation,
     require,
     variable_of,
 )
 from samediff.compiler.padding.trial import tried
-from samediff.compiler.padding.values import Padded
+from samediff.compiler.padding.values import Axis, Padded
 from samediff.errors import SameDiffError
 from samediff.graph import DynamicCustomOp, SDVariable, Subgraph
 from samediff.graph.context import deriving
 from samediff.graph.rewrite import Variables, with_args
 from samediff.graph.rules import axis_rule
 from samediff.graph.traversal import leaves, sorted_ops
+from samediff.graph.types import is_concrete
 from samediff.ops.array.sizes import DataSize
 from samediff.ops.checks import Check
 from samediff.ops.control.cond import is_absent
@@ -86,6 +88,18 @@ class Walk:
         finally:
             self.grid.asker = outer
 
+    def stays_in_room(self, axis: Axis, size: Size, limit: int) -> bool:
+        """Whether state that grows to `size` keeps the room of its `axis`, which must then hold it.
+
+        If only the device knows the size, nobody could move the state to a larger room in time.
+        """
+        if not axis.is_padded or not most(fits := size <= axis.room):
+            return False
+        if self.grid.counted_in([size]):
+            return axis.room >= limit
+        require(fits, "needs more room than its state has")
+        return True
+
     def _is_wasteful(self, y: Padded) -> bool:
         is_large = math.prod(axis.room for axis in y.axes) > _MOST_BOUNDED_ELEMENTS
         return is_large and bool(self.grid.counted_in(span.size for a in y.axes for span in a))
@@ -126,7 +140,7 @@ def padded_to_bounds(outputs: Variables) -> Variables:
 
 
 def _exact(y: SDVariable) -> Padded:
-    if not all(isinstance(dim, int) for dim in y.shape):
+    if not is_concrete(y.shape):
         raise SameDiffError(
             f"The {y.op} takes a size that changes from trip to trip of a loop. Give it a fixed "
             "size, and mask what is left over."
