@@ -36,7 +36,7 @@ PUBLIC_MODELS: Workloads = {
 PUBLIC_TRAINING: Workloads = {
     f"{model}-train": ("public", {"model": model, "batch": batch, "train": True})
     for model, batch in {"vit": 64, "convnext": 64, "bert384": 16}.items()
-}
+} | {"gpt2-train": ("gpt", {})}
 OWN: Workloads = {
     "mlp": ("mlp", {}),
     "loop": ("loop", {}),
