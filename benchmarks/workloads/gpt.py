@@ -12,12 +12,12 @@ LEARNING_RATE, WEIGHT_DECAY, HEAD_SIZE = 1e-4, 0.01, 64
 
 def make(small: bool) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The weights, and tokens of which each but the last predicts the next."""
-    layers, width, words, batch, length = (
-        (1, 64, 100, 2, 8) if small else (12, 768, 50304, 8, 1024)
-    )
+    layers, width, words, batch, length = (1, 64, 100, 2, 8) if small else (12, 768, 50304, 8, 1024)
     sizes = {"heads": (1, 3), "output": (1, 1), "up": (1, 4), "down": (4, 1)}
     shapes = {
-        f"{name}{i}": (a * width, b * width) for i in range(layers) for name, (a, b) in sizes.items()
+        f"{name}{i}": (a * width, b * width)
+        for i in range(layers)
+        for name, (a, b) in sizes.items()
     }
     shapes |= {"words": (words, width), "places": (length, width)}
     weights = {k: normal(*v, scale=0.02, seed=i) for i, (k, v) in enumerate(shapes.items())}

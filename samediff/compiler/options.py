@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from samediff.compiler.kernels import KERNELS
+from samediff.compiler.kernels import KERNELS, trials
 from samediff.compiler.passes.table import PASSES
 from samediff.errors import choice
 from samediff.graph.types import as_int
 
-PASS_NAMES = (*PASSES, *dict.fromkeys(kernel.switch for kernel in KERNELS))
+PASS_NAMES = (*PASSES, *dict.fromkeys(kernel.switch for kernel in KERNELS), trials.SWITCH)
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class CompilerOptions:
     Attributes:
         tf32: Whether float32 products on a GPU may use TF32, with a relative error near 3e-4.
         disabled_passes: The names of the graph passes to skip, and of the kernels not to use.
+            With "time_kernels" among them, kernels are chosen by rule alone.
         tune_xla: Whether to ask XLA for CUDA graphs on a GPU.
         cache_size: How many executables to keep. The one unused for longest goes first.
     """

@@ -52,7 +52,9 @@ def passes(*names: str) -> Stage:
 def selection(in_engine: bool) -> Stage:
     """The stage that selects kernels."""
     kernels = [each for each in KERNELS if in_engine or not each.only_in_engines]
-    return lambda program, job: program.with_outputs(select_kernels(program.outputs, kernels, job))
+    return lambda program, job: program.with_outputs(
+        select_kernels(program.outputs, kernels, job, in_engine)
+    )
 
 
 def precision(dtype: DType) -> Stage:
@@ -86,8 +88,9 @@ def _with_fixed_shapes(stage: Stage) -> Stage:
 FUSE = passes(*CLEANUP, *FUSIONS, "merge_duplicates")
 _ARRANGE = passes(*LAYOUT)
 _SCHEDULE = passes("merge_duplicates", *SCHEDULE)
+_LEFTOVERS = passes("split_column_sums", "gelu_in_products")  # for what no kernel took
 # Selection reads masks as they were written, so constants fold after it.
-_FINISH = _SCHEDULE, selection(in_engine=False), passes("fold_constants")
+_FINISH = _SCHEDULE, selection(in_engine=False), _LEFTOVERS, passes("fold_constants")
 
 EVALUATION: Sequence[Stage] = (_pad, FUSE, _ARRANGE, *_FINISH)
 
@@ -95,7 +98,15 @@ EVALUATION: Sequence[Stage] = (_pad, FUSE, _ARRANGE, *_FINISH)
 def serving(dtype: DType) -> Sequence[Stage]:
     """An engine's stages. Its constants fold along with its weights, and so not here."""
     split = passes("split_products")
-    return FUSE, _ARRANGE, split, precision(dtype), _SCHEDULE, selection(in_engine=True)
+    return (
+        FUSE,
+        _ARRANGE,
+        split,
+        precision(dtype),
+        _SCHEDULE,
+        selection(in_engine=True),
+        _LEFTOVERS,
+    )
 
 
 def training(dtype: DType, differentiate: Stage) -> Sequence[Stage]:

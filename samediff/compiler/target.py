@@ -18,18 +18,20 @@ class Target:
         capability: An NVIDIA card's compute capability: 7.5 for a T4, 9.0 for an H100.
         mesh: The devices that each batch is split over, along its only axis.
         emulated: Whether the CPU stands in for the device, with a reference for each kernel.
+        cores: How many multiprocessors an NVIDIA card has.
     """
 
     platform: str
     capability: float = 0
     mesh: Mesh | None = None
     emulated: bool = False
+    cores: int = 132
 
     @classmethod
     def local(cls) -> Self:
         """JAX's default device."""
         if is_nvidia(device := current_device()):
-            return cls("cuda", float(device.compute_capability))
+            return cls("cuda", float(device.compute_capability), cores=device.core_count)
         return cls(device.platform)
 
     @property
@@ -41,6 +43,16 @@ class Target:
     def is_cuda(self) -> bool:
         """Whether programs are tuned for an NVIDIA GPU."""
         return self.platform == "cuda"
+
+    @property
+    def from_ampere(self) -> bool:
+        """Whether it is an NVIDIA GPU with bfloat16, and with Ampere's matrix units or better."""
+        return self.is_cuda and self.capability >= 8
+
+    @property
+    def devices(self) -> int:
+        """How many share each batch."""
+        return self.mesh.size if self.mesh else 1
 
     @property
     def runs_on_cpu(self) -> bool:

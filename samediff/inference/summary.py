@@ -3,6 +3,7 @@
 from collections import Counter
 
 from samediff.compiler.driver import Compilation
+from samediff.compiler.kernels.regions import Region
 from samediff.graph.registry import is_built_in
 from samediff.graph.traversal import nested_ops
 
@@ -21,7 +22,9 @@ _FUSED = {
 
 def summarise(compilation: Compilation) -> str:
     """The fused ops; what runs those that have kernels; and each attention that is not fused."""
-    names = (op.op_name for op in nested_ops(compilation.outputs) if is_built_in(type(op)))
+    ops = nested_ops(compilation.outputs)
+    inner = (each for op in ops for each in (op.body.ops if isinstance(op, Region) else [op]))
+    names = (op.op_name for op in inner if is_built_in(type(op)))
     fused = Counter(_FUSED[name] for name in names if name in _FUSED)
     lines = [f"Fused: {', '.join(f'{n} × {name}' for name, n in fused.items()) or 'nothing'}."]
     for choice, count in Counter(compilation.job.choices).items():

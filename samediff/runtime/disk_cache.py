@@ -1,4 +1,4 @@
-"""Compiled code kept on disk, for this user on this machine.
+"""Compiled code and the timings of kernels, kept on disk for this user on this machine.
 
 JAX stores executables with pickle, so they never go into a file that users pass around, and the
 folder is used only if nobody else can write to it. Any failure here just means a compile.
@@ -63,12 +63,7 @@ def _source_digest() -> str:
 def load(key: str) -> Executable | None:
     """The executable stored under `key`, if there is a whole one."""
     try:
-        path = _folder() / f"{key}.xla"
-        data = memoryview(path.read_bytes())
-        if hashlib.sha256(data[_DIGEST_BYTES:]).digest() != data[:_DIGEST_BYTES]:
-            raise OSError(f"{path} is damaged")
-        path.touch()
-        (code, inputs, outputs), *facts = pickle.loads(data[_DIGEST_BYTES:])
+        (code, inputs, outputs), *facts = pickle.loads(_read(f"{key}.xla"))
         loaded = serialize_executable.deserialize_and_load(
             code, inputs, outputs, current_device().client, [current_device()]
         )
@@ -79,23 +74,52 @@ def load(key: str) -> Executable | None:
 
 
 def store(key: str, executable: Executable) -> None:
-    """Keeps an executable, and drops those unused for longest once the folder is too large."""
+    """Keeps an executable."""
     try:
-        folder = _folder()
         facts = executable.xla_options, executable.needs, executable.messages
-        data = pickle.dumps((serialize_executable.serialize(executable.xla), *facts))
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".xla", delete=False) as file:
-            file.write(hashlib.sha256(data).digest())
-            file.write(data)
-        os.replace(file.name, folder / f"{key}.xla")
-        total = 0
-        for path in sorted(folder.glob("*.xla"), key=lambda each: -each.stat().st_mtime):
-            if (total := total + path.stat().st_size) > _MOST_BYTES:
-                path.unlink()
+        _write(f"{key}.xla", pickle.dumps((serialize_executable.serialize(executable.xla), *facts)))
     except (AttributeError, pickle.PicklingError):  # pickle's two errors for a local function
         logger.info("Compiled code that calls back into Python, as sd.print does, is not cached.")
     except Exception as error:
         logger.warning("Compiled code was not cached: %s", first_line(error))
+
+
+def load_text(key: str) -> str | None:
+    """The verdict of a timing, if one is stored under `key`."""
+    try:
+        return str(_read(f"{key}.timing"), "utf-8")
+    except OSError:
+        return None
+
+
+def store_text(key: str, text: str) -> None:
+    """Keeps the verdict of a timing."""
+    try:
+        _write(f"{key}.timing", text.encode())
+    except OSError as error:
+        logger.warning("A kernel's timing was not cached: %s", first_line(error))
+
+
+def _read(name: str) -> memoryview:
+    path = _folder() / name
+    data = memoryview(path.read_bytes())
+    if hashlib.sha256(data[_DIGEST_BYTES:]).digest() != data[:_DIGEST_BYTES]:
+        raise OSError(f"{path} is damaged")
+    path.touch()
+    return data[_DIGEST_BYTES:]
+
+
+def _write(name: str, data: bytes) -> None:
+    """Also drops the files that were unused for longest, once the folder is too large."""
+    folder = _folder()
+    with tempfile.NamedTemporaryFile(dir=folder, suffix=Path(name).suffix, delete=False) as file:
+        file.write(hashlib.sha256(data).digest())
+        file.write(data)
+    os.replace(file.name, folder / name)
+    total, paths = 0, [*folder.glob("*.xla"), *folder.glob("*.timing")]
+    for path in sorted(paths, key=lambda each: -each.stat().st_mtime):
+        if (total := total + path.stat().st_size) > _MOST_BYTES:
+            path.unlink()
 
 
 def _folder() -> Path:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import shutil
 import subprocess
@@ -14,7 +15,8 @@ import numpy as np
 import pytest
 
 from samediff.compiler.kernels.cuda.launch import Launch, source_file, to_ptx
-from samediff.compiler.kernels.loops.kernel import LoopKernel
+from samediff.compiler.kernels.cuda.own import OwnKernel
+from samediff.compiler.target import Target
 from tests.targets import H100, compiling_for
 
 _one_at_a_time = threading.Lock()  # shared memory is static
@@ -30,6 +32,7 @@ def compiled(launch, *flags, main=""):
             "g++",
             "-std=c++20",
             "-w",
+            "-fno-strict-aliasing",
             *flags,
             "-xc++",
             "-",
@@ -58,13 +61,14 @@ def sanitizer_reports(launch, arrays):
     return reports
 
 
-def launch_here(launch, inputs, outputs):
+def launch_here(launch, inputs, outputs, in_place=0):
     to_ptx(launch)
     library = built(launch)
 
     def run(*arrays):
         # What the kernel does not write stays as NaN, or as a large number.
         results = [np.full(y.size * y.dtype.itemsize, 0xFF, "uint8") for y in outputs]
+        results[:in_place] = map(np.array, arrays[:in_place])
         arrays = [np.array(x, order="C") for x in arrays] + results
         pointers = (ctypes.c_void_p * len(arrays))(*(x.ctypes.data for x in arrays))
         with _one_at_a_time:
@@ -80,15 +84,43 @@ def launch_here(launch, inputs, outputs):
 
 
 @contextlib.contextmanager
-def running_kernels():
-    """In the block, generated kernels really run: on the GPU if there is one, and else here."""
+def running_kernels(cores=H100.cores):
+    """In the block, generated kernels really run: on the GPU if there is one, and else here.
+
+    With few `cores`, small arrays are shared out as large ones would be.
+    """
     if jax.default_backend() == "gpu":
-        yield
+        with compiling_for(dataclasses.replace(Target.local(), cores=cores)):
+            yield
         return
     pytest.importorskip("cuda.bindings")
     if not shutil.which("g++"):
         pytest.skip("needs g++")
-    with compiling_for(H100), pytest.MonkeyPatch.context() as patch:
+    with (
+        compiling_for(dataclasses.replace(H100, cores=cores)),
+        pytest.MonkeyPatch.context() as patch,
+    ):
         patch.setattr(Launch, "__call__", launch_here)
-        patch.setattr(LoopKernel, "stand_in", LoopKernel.launched)
+        patch.setattr(OwnKernel, "lower", lambda self, *arrays: self.launched(*arrays))
         yield
+
+
+@contextlib.contextmanager
+def checking_launches(cores=H100.cores):
+    """As `running_kernels`, and then g++'s sanitizers must find nothing in what was launched.
+
+    On a GPU, run the tests under compute-sanitizer instead.
+    """
+    launched = {}
+    with running_kernels(cores), pytest.MonkeyPatch.context() as patch:
+        call = Launch.__call__
+
+        def noting(launch, inputs, outputs, in_place=0):
+            launched[launch] = [*inputs, *outputs]
+            return call(launch, inputs, outputs, in_place)
+
+        patch.setattr(Launch, "__call__", noting)
+        yield
+    assert launched
+    for launch, arrays in launched.items() if jax.default_backend() == "cpu" else ():
+        assert not sanitizer_reports(launch, arrays)

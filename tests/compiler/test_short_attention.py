@@ -1,29 +1,23 @@
-"""The kernel for small attention, which is interpreted where there is no GPU, and its fallback."""
-
-import importlib.util
-import logging
-import sys
+"""The kernel for small attention."""
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from samediff import CompilerOptions, SameDiff
-from samediff.compiler.kernels import pallas_attention
 from samediff.graph.traversal import nested_ops
+from tests.compiler.host_cuda import checking_launches, running_kernels
 from tests.compiler.support import normal
-from tests.targets import compiling_for, flash_target
 
-TRITON = "jax.experimental.pallas.triton"
-HAS_TRITON = importlib.util.find_spec(TRITON) is not None
+slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
 def kernel_everywhere():
-    pallas_attention.is_available.cache_clear()
-    with compiling_for(flash_target()):
+    with running_kernels():
         yield
-    pallas_attention.is_available.cache_clear()
 
 
 def serve(outputs, feeds):
@@ -41,23 +35,12 @@ def reference(q, k, v, bias):
     return attend(q, k, v, torch.tensor(bias), enable_gqa=True).transpose(1, 2).numpy()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "queries", "keys", "size", "mask_shape", "is_added", "causal"),
-    [
-        ("float16", 32, 32, 64, None, False, False),
-        ("float16", 1, 1, 16, None, False, True),
-        ("float16", 37, 50, 32, (2, 1, 1, 50), True, False),
-        ("float16", 21, 21, 16, (1, 4, 21, 21), False, True),
-        ("float16", 17, 256, 128, (2, 1, 17, 1), False, False),
-        ("float16", 300, 300, 64, (2, 1, 1, 300), False, True),
-        ("float16", 19, 512, 32, (2, 4, 19, 512), True, False),
-        ("bfloat16", 40, 9, 64, (2, 4, 40, 9), True, True),
-    ],
-)
-def test_against_torch(dtype, queries, keys, size, mask_shape, is_added, causal):
+def check(dtype, queries, keys, size, mask_shape, is_added, causal, batch=2, special=None):
     sd = SameDiff(dtype=dtype)
-    shapes = {"q": (2, queries, 4, size), "k": (2, keys, 2, size), "v": (2, keys, 2, size)}
+    shapes = {"q": (batch, queries, 4, size)} | dict.fromkeys("kv", (batch, keys, 2, size))
     feeds = {k: normal(*shapes[k], seed=i).astype(sd.dtype) for i, k in enumerate(shapes)}
+    if special:
+        feeds["q"].flat[:1] = special
     mask, bias = None, np.zeros((queries, keys))
     if mask_shape:
         mask = normal(*mask_shape).astype(sd.dtype) if is_added else normal(*mask_shape) > -0.3
@@ -65,11 +48,67 @@ def test_against_torch(dtype, queries, keys, size, mask_shape, is_added, causal)
     if causal:
         bias = np.where(np.tri(queries, keys), bias, -np.inf)
     inputs = [sd.placeholder(name, shape) for name, shape in shapes.items()]
-    (found,), ops = serve([sd.nn.dot_product_attention(*inputs, mask, causal)], feeds)
-    assert ("short_attention" in [op.op_name for op in ops]) == HAS_TRITON
-    tolerance = 3e-3 if dtype == "float16" else 3e-2
+    y = sd.nn.dot_product_attention(*inputs, mask, causal)
+    (found,), ops = serve([y], feeds)
+    assert ("short_attention" in [op.op_name for op in ops]) == all([batch, queries])
+    found, exact = found.astype(float), reference(*feeds.values(), bias)
+    if special and found.size:  # which spoils its own query and head, and no other
+        found[0, 0, 0] = exact[0, 0, 0] = 0
+    np.testing.assert_allclose(found, exact, atol=3e-3 if dtype == "float16" else 3e-2)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("float16", 37, 50, 32, (2, 1, 1, 50), True, False),
+        ("bfloat16", 40, 9, 64, (2, 4, 40, 9), True, True),
+        pytest.param(("float16", 32, 32, 64, None, False, False), marks=slow),
+        pytest.param(("float16", 1, 1, 16, None, False, True), marks=slow),
+        pytest.param(("float16", 21, 21, 16, (1, 4, 21, 21), False, True), marks=slow),
+        pytest.param(("float16", 17, 256, 128, (2, 1, 17, 1), False, False), marks=slow),
+        pytest.param(("float16", 300, 300, 64, (2, 1, 1, 300), False, True), marks=slow),
+        pytest.param(("float16", 19, 512, 32, (2, 4, 19, 512), True, False), marks=slow),
+        pytest.param(("float16", 1, 2000, 64, (2, 1, 1, 2000), False, False), marks=slow),
+    ],
+    ids=str,
+)
+def test_against_torch(case):
+    check(*case)
+
+
+@slow
+def test_a_full_device_gives_each_warp_all_the_keys():
+    with running_kernels(cores=1):
+        check("float16", 49, 49, 32, (1, 4, 49, 49), True, False)
+        check("bfloat16", 40, 100, 64, None, False, True, batch=3)
+
+
+@slow
+@given(st.data(), st.sampled_from(["float16", "bfloat16"]), st.sampled_from([16, 32, 64, 128]))
+def test_any_size_and_any_number(data, dtype, size):
+    batch, queries = (data.draw(st.sampled_from(each)) for each in ([1, 2, 3, 0], [1, 7, 33, 0]))
+    keys, is_added, causal = data.draw(st.tuples(st.integers(1, 150), st.booleans(), st.booleans()))
+    mask = st.tuples(*(st.sampled_from([1, n]) for n in (batch, 4, queries, keys)))
+    special = data.draw(st.sampled_from([None, np.nan, np.inf]))
+    check(dtype, queries, keys, size, data.draw(st.none() | mask), is_added, causal, batch, special)
+
+
+@slow
+def test_no_race_and_no_wrong_address():
+    with checking_launches():
+        check("float16", 19, 70, 32, (2, 1, 19, 70), True, False)
+        check("float16", 3, 5, 16, (1, 4, 1, 5), False, True)
+
+
+def test_a_mask_that_repeats_along_the_batch_is_read_once():
+    sd, data = SameDiff(dtype="float16"), normal(6, 5, 2, 16).astype("float16")
+    x, shifts, places = sd.placeholder("x", data.shape), normal(1, 3, 1, 5, 5), normal(1, 2, 5, 5)
+    repeated = sd.array.broadcast_to(sd.var("shifts", shifts.astype("float16")), (2, 3, 2, 5, 5))
+    mask = sd.var("places", places.astype("float16")) + repeated.reshape(6, 2, 5, 5)
+    (found,), ops = serve([sd.nn.dot_product_attention(x, x, x, mask)], {"x": data})
+    assert [op.args[3].shape for op in ops if op.op_name == "short_attention"] == [(3, 2, 5, 5)]
     np.testing.assert_allclose(
-        found.astype(float), reference(*feeds.values(), bias), atol=tolerance
+        found, reference(data, data, data, mask.eval().astype(float)), atol=3e-3
     )
 
 
@@ -86,23 +125,12 @@ def test_merged_projections_are_read_in_place():
     k, q, v = (sd.layers.dense(x, 16 * heads).reshape(2, 10, heads, 16) for heads in (1, 3, 1))
     y = sd.nn.dot_product_attention(q, k, v)
     (found,), ops = serve([y], feeds)
-    assert ("split" not in [op.op_name for op in ops]) == HAS_TRITON
+    assert "split" not in [op.op_name for op in ops]
     exact = reference(*sd.output(feeds, q, k, v).values(), np.zeros((10, 10)))
     np.testing.assert_allclose(found, exact, atol=3e-3)
 
     sd.compiler_options = CompilerOptions(disabled_passes=["short_attention"])
     assert "attention" in [op.op_name for op in serve([y], feeds)[1]]
-
-
-def test_a_jax_without_triton_gets_the_fallback(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, TRITON, None)
-    sd, data = SameDiff(dtype="float16"), normal(1, 20, 2, 32).astype("float16")
-    x = sd.placeholder("x", data.shape)
-    with caplog.at_level(logging.INFO, "samediff"):
-        (found,), ops = serve([sd.nn.dot_product_attention(x, x, x)], {"x": data})
-    assert "short_attention" not in [op.op_name for op in ops]
-    assert "runs as cuDNN's" in caplog.text
-    np.testing.assert_allclose(found, reference(data, data, data, np.zeros((20, 20))), atol=3e-3)
 
 
 def test_differentiated_attention_is_left_alone():

@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 
 from samediff.compiler.found_attention import extras_of, highest_fill
+from samediff.compiler.kernels.cuda.launch import failure_of_a_launch
+from samediff.compiler.kernels.front_keys import to_front
 from samediff.compiler.kernels.kernel import Kernel, Refusal, Site
 from samediff.compiler.kernels.masks import ABSORBING, Blind, Visibility, visibility
 from samediff.graph import SDVariable, Shape, literal
@@ -23,7 +25,7 @@ _FEWEST_KEYS_FOR_ONE_QUERY = 32768
 
 def require_matrix_units(op: Attention, site: Site) -> None:
     """Raises unless a 16-bit kernel for Ampere or a later card could take the node."""
-    if not site.target.is_cuda or site.target.capability < 8:
+    if not site.target.from_ampere:
         raise Refusal("it needs an NVIDIA GPU of compute capability 8.0 or more")
     if (dtype := op.args[0].dtype).itemsize != 2:
         raise Refusal(f"it needs float16 or bfloat16, not {dtype}")
@@ -104,13 +106,21 @@ class CudnnAttention(Kernel, _registered=False):
     def _with_keys(self, q: Array, k: Array, v: Array, seen: Array) -> Array:
         seen = jnp.broadcast_to(seen[:, 0, 0], k.shape[:2])
         counts = seen.sum(1, dtype=jnp.int32)
-        order = jnp.argsort(~seen, axis=1, stable=True).astype(jnp.int32)
-        k, v = (_reordered(x, order) for x in (k, v))
         # A row with no key gets all of them. Zeros as its keys or values then give what it should.
         lengths = jnp.where(counts == 0, k.shape[1], counts)
-        k = _first(k, counts if self.blind == Blind.MEAN.name else lengths)
-        v = _first(v, counts if self.blind == Blind.ZERO.name else lengths)
+        zeroed = self.blind == Blind.MEAN.name, self.blind == Blind.ZERO.name
+        if self._moves_in_place():
+            k, v = to_front(k, v, seen, zeroed)
+        else:
+            order = jnp.argsort(~seen, axis=1, stable=True).astype(jnp.int32)
+            pairs = zip((k, v), zeroed, strict=True)
+            k, v = (_first(_reordered(x, order), counts if each else lengths) for x, each in pairs)
         return self._attend(q, k, v, lengths=lengths)
+
+    def _moves_in_place(self) -> bool:
+        site = self.site
+        can_launch = not site.target.emulated and not site.is_mapped and not failure_of_a_launch()
+        return site.in_engine and not site.gradients and can_launch
 
     def _with_mask(self, q: Array, k: Array, v: Array, seen: Array) -> Array:
         if self.blind is None:

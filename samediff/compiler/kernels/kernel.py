@@ -13,6 +13,7 @@ from samediff.compiler.target import Target
 from samediff.graph import DType, DynamicCustomOp, Gradients, SDVariable, Shape
 from samediff.graph.attributes import OpSpec, Structure
 from samediff.graph.context import deriving
+from samediff.graph.rewrite import Variables
 from samediff.graph.types import HostArray
 from samediff.ops.linear import KeepsDType
 
@@ -28,12 +29,14 @@ class Site(Structure):
     """Where a node runs.
 
     Attributes:
+        in_engine: Whether what follows from the weights alone will be computed only once.
         is_mapped: Whether it may be under `jax.vmap`.
         gradients: The inputs whose gradients the program takes.
         constant: Gives a variable's value if that is the same in every run.
     """
 
     target: Target
+    in_engine: bool
     is_mapped: bool
     gradients: frozenset[int]
     constant: Callable[[SDVariable], HostArray | None] = field(compare=False)
@@ -57,6 +60,11 @@ class Kernel(KeepsDType, _registered=False):
     only_in_engines: ClassVar[bool] = False
     pinned = True  # the host, where constants fold, cannot run it
     site: Site
+
+    @classmethod
+    def gather(cls, outputs: Variables, site: Site) -> Variables:
+        """For a kernel that runs several nodes: `outputs` with each such group as one."""
+        return outputs
 
     @classmethod
     def replacing(cls, op: Any, site: Site) -> Self:

@@ -1,5 +1,6 @@
 """Selects what runs each node. It follows differentiation, as a kernel has one gradient only."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -7,7 +8,10 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 
 from samediff.compiler.job import Choice, Job
+from samediff.compiler.kernels.cuda.own import OwnKernel
 from samediff.compiler.kernels.kernel import Kernel, Refusal, Site
+from samediff.compiler.kernels.regions import Region
+from samediff.compiler.kernels.trials import SWITCH, Trials
 from samediff.compiler.passes.constants import compute_fixed
 from samediff.graph import DynamicCustomOp, SDVariable
 from samediff.graph.body import BodyOp
@@ -22,29 +26,45 @@ PLAIN = "XLA"
 _LARGEST_CONSTANT = 1 << 28
 
 
-def select_kernels(outputs: Variables, kernels: Sequence[type[Kernel]], job: Job) -> Variables:
-    """Gives each node, and its gradient, the first of `kernels` that takes it."""
-    selection = _Selection(kernels, job)
-    selected = selection.apply(outputs, job.is_embedded)
+def select_kernels(
+    outputs: Variables, kernels: Sequence[type[Kernel]], job: Job, in_engine: bool
+) -> Variables:
+    """Gives each node, and its gradient, the first of `kernels` that takes it and passes."""
+    selection = _Selection(kernels, job, in_engine)
+    while True:
+        selection.choices.clear()
+        selected = selection.apply(outputs, job.is_embedded)
+        if selection.trials.hold():
+            break
+    job.choices += selection.choices
     selection.constants.clear()  # which the kernels' sites would keep alive
     return selected
 
 
 class _Selection:
-    def __init__(self, kernels: Sequence[type[Kernel]], job: Job) -> None:
-        self.kernels, self.job = kernels, job
+    def __init__(self, kernels: Sequence[type[Kernel]], job: Job, in_engine: bool) -> None:
+        self.kernels, self.job, self.in_engine = kernels, job, in_engine
+        self.trials = Trials(may_time=SWITCH not in job.disabled_passes)
+        self.choices: list[Choice] = []
+        self.alike: dict[Hashable, Kernel] = {}
         self.captured: dict[SDVariable, SDVariable] = {}  # what a body's parameter stands for
         self.constants: dict[SDVariable, HostArray] = {}
 
     def apply(self, outputs: Variables, is_mapped: bool) -> Variables:
+        plain = Site(self.job.target, self.in_engine, is_mapped, frozenset(), self.constant)
+        for kind in self.kernels if self.job.target.is_cuda and not is_mapped else ():
+            if kind.switch not in self.job.disabled_passes:
+                outputs = kind.gather(outputs, plain)
         wanted = _wanted_gradients(outputs)
         chosen: dict[Hashable, Kernel | None] = {}
 
         def choose(old: DynamicCustomOp, args: Variables) -> Variables:
             op = with_args(old, args)
+            if isinstance(op, Region):
+                taken = self.first_that_takes(op, plain)
+                return taken.outputs if taken else op.body(*args)
             if isinstance(op, BodyOp):
-                site = Site(self.job.target, is_mapped, frozenset(), self.constant)
-                if self.has_kernels(op) and (whole := self.first_that_takes(op, site)):
+                if self.has_kernels(op) and (whole := self.first_that_takes(op, plain)):
                     return whole.outputs
                 for body in op.bodies.values():
                     self.captured.update(
@@ -56,7 +76,7 @@ class _Selection:
             if not self.has_kernels(forward):
                 return op.outputs
             if (key := _identity(old)) not in chosen:
-                site = Site(self.job.target, is_mapped, wanted.get(key, frozenset()), self.constant)
+                site = dataclasses.replace(plain, gradients=wanted.get(key, frozenset()))
                 chosen[key] = self.first_that_takes(forward, site)
             if (kernel := chosen[key]) is None:
                 return op.outputs
@@ -73,23 +93,41 @@ class _Selection:
         return any(isinstance(op, kernel.implements) for kernel in self.kernels)
 
     def first_that_takes(self, op: DynamicCustomOp, site: Site) -> Kernel | None:
-        refusals: list[str] = []
-        for kernel in (each for each in self.kernels if isinstance(op, each.implements)):
-            try:
-                if kernel.switch in self.job.disabled_passes:
-                    raise Refusal(f"{kernel.switch!r} is disabled")
-                if site.gradients and not kernel.differentiable:
-                    raise Refusal("it has no backward pass")
-                if lacking := [i for i in site.gradients if i >= kernel.differentiable]:
-                    raise Refusal(f"it gives no gradient for input {min(lacking)}")
-                node = kernel.replacing(op, site)
-            except Refusal as refusal:
-                refusals.append(f"{kernel.title}: {refusal}")
-            else:
-                self.job.choices.append(Choice(op.op_name, node.description(), tuple(refusals)))
-                return node
-        self.job.choices.append(Choice(op.op_name, PLAIN, tuple(refusals)))
-        return None
+        kinds = [each for each in self.kernels if isinstance(op, each.implements)]
+        node, refusals = self.first_of(kinds, op, site)
+        self.choices.append(Choice(op.op_name, node.description() if node else PLAIN, refusals))
+        return node
+
+    def first_of(
+        self, kinds: Sequence[type[Kernel]], op: DynamicCustomOp, site: Site
+    ) -> tuple[Kernel | None, tuple[str, ...]]:
+        """The node, and why those before it were passed over."""
+        if not kinds:
+            return None, ()
+        kind, rest = kinds[0], functools.cache(lambda: self.first_of(kinds[1:], op, site))
+        try:
+            if kind.switch in self.job.disabled_passes:
+                raise Refusal(f"{kind.switch!r} is disabled")
+            if site.gradients and not kind.differentiable:
+                raise Refusal("it has no backward pass")
+            if lacking := [i for i in site.gradients if i >= kind.differentiable]:
+                raise Refusal(f"it gives no gradient for input {min(lacking)}")
+            node = self.written(kind, op, site)
+            if isinstance(node, OwnKernel) and (
+                objection := self.trials.objection(node, lambda: rest()[0] or op)
+            ):
+                raise Refusal(objection)
+        except Refusal as refusal:
+            return rest()[0], (f"{kind.title}: {refusal}", *rest()[1])
+        return node, ()
+
+    def written(self, kind: type[Kernel], op: DynamicCustomOp, site: Site) -> Kernel:
+        """Layers repeat, and a region's kernel takes longer to write than to find."""
+        if not isinstance(op, Region):
+            return kind.replacing(op, site)
+        if op.key not in self.alike:
+            self.alike[op.key] = kind.replacing(op, site)
+        return kind.node(*op.args, **{**self.alike[op.key].attributes, **op.attributes})
 
     def constant(self, x: SDVariable) -> HostArray | None:
         while x in self.captured:

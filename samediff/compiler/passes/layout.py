@@ -6,6 +6,8 @@ from samediff.compiler.nodes import differentiated_inputs
 from samediff.graph import DynamicCustomOp, SDVariable
 from samediff.graph.rewrite import Variables, rewrite
 from samediff.graph.rules import axis_rule
+from samediff.graph.traversal import sorted_ops
+from samediff.graph.vjp import Vjp
 from samediff.ops.array import expand_dims, moveaxis, transpose
 from samediff.ops.array.shapes import Transpose, inverse_permutation
 from samediff.ops.cnn.convolution import Conv
@@ -14,6 +16,8 @@ from samediff.ops.cnn.convolution import Conv
 def channels_last(outputs: Variables) -> Variables:
     """Wraps each convolution in transposes, and moves them on until they cancel."""
     restored: dict[SDVariable, SDVariable] = {}  # channels-first values, with their sources
+    ranks = {op.args[0].ndim for op in sorted_ops(outputs) if isinstance(op, Conv)}
+    back_to_first = {inverse_permutation(_to_last(rank)) for rank in ranks}
 
     def last(x: SDVariable, rank: int) -> SDVariable:
         if x in restored and x.ndim == rank:
@@ -26,11 +30,19 @@ def channels_last(outputs: Variables) -> Variables:
         return result
 
     def move(op: DynamicCustomOp) -> Variables | None:
-        if isinstance(op, Conv):
-            if op.channels_last:
+        if isinstance(conv := op.forward if isinstance(op, Vjp) else op, Conv):
+            if conv.channels_last:
                 return None
-            args = [last(x, x.ndim) for x in op.args]
-            return [first(op.rebuilt(args, channels_last=True).outputs[0])]
+            x, kernel, *gradient = (last(each, each.ndim) for each in op.args)
+            moved = conv.rebuilt([x, kernel], channels_last=True)
+            return [
+                first(y)
+                for y in (moved.do_diff(gradient) if gradient else moved.outputs)
+                if y is not None
+            ]
+        if isinstance(op, Transpose) and op.axes in back_to_first:  # the model's own
+            restored[op.outputs[0]] = op.args[0]
+            return None
         if restored.keys().isdisjoint(op.args) or not (rule := axis_rule(op)) or not rule.reordered:
             return None
         rank = max(arg.ndim for arg in op.args)

@@ -27,7 +27,8 @@ def pointwise_products(outputs: Variables) -> Variables:
         is_pointwise = {*op.spatial(kernel.shape), *op.stride} == {1}
         if not is_pointwise or op.outputs[0].shape[:-1] != pixels:
             return None
-        if op.args in differentiated or math.prod(pixels) < _FEWEST_PIXELS:
+        is_pooled = math.prod(pixels[1:]) == 1  # a dense layer in all but name
+        if op.args in differentiated or (math.prod(pixels) < _FEWEST_PIXELS and not is_pooled):
             return None
         maps, *_, channels = concrete(kernel.shape)
         return [x @ transpose(reshape(kernel, (maps, channels)))]

@@ -13,6 +13,7 @@ from samediff.compiler.fusions.rotary import fuse_rotary
 from samediff.compiler.job import Job
 from samediff.compiler.passes.cleanup import drop_gradient_control, prune
 from samediff.compiler.passes.constants import fold_constants
+from samediff.compiler.passes.epilogues import gelu_in_products
 from samediff.compiler.passes.layout import channels_last, kernels_last
 from samediff.compiler.passes.loop_sums import defer_sums, sum_after_loops
 from samediff.compiler.passes.loops import hoist_from_loops, sink_from_loops
@@ -74,8 +75,6 @@ SCHEDULE: dict[str, TargetedPass] = {
     "gather_pool_gradients": _on_cuda(everywhere(gather_pool_gradients)),
     "fold_strides": _on_cuda(everywhere(fold_strides)),
     "pointwise_products": _on_cuda(everywhere(pointwise_products)),
-    # XLA cannot split over devices what this makes.
-    "split_column_sums": _where(lambda t: t.is_cuda and t.mesh is None, split_column_sums),
     "kernels_last": _where(lambda target: target.is_cpu, everywhere(kernels_last)),
 }
 # Only some recipes run these.
@@ -83,6 +82,9 @@ _OCCASIONAL: dict[str, TargetedPass] = {
     # The backward pass gains from one product in place of several, whatever their size.
     "merge_large_products": lambda outputs, job: merge_products(outputs, job.target, math.inf),
     "split_products": _on_cuda(split_products),
+    # XLA cannot split over devices what this makes.
+    "split_column_sums": _where(lambda t: t.is_cuda and t.mesh is None, split_column_sums),
+    "gelu_in_products": _on_cuda(gelu_in_products),
     "fold_constants": _always(fold_constants),
 }
 PASSES = CLEANUP | FUSIONS | LAYOUT | SCHEDULE | _OCCASIONAL

@@ -4,7 +4,9 @@ import functools
 import hashlib
 import logging
 import re
-from collections.abc import Sequence
+import string
+import textwrap
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -12,9 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from samediff.compiler.kernels.kernel import Refusal
-from samediff.compiler.target import Target
+from samediff.compiler.kernels.kernel import Refusal, Site
 from samediff.errors import first_line
+from samediff.graph.attributes import Structure
 
 logger = logging.getLogger("samediff")
 
@@ -24,7 +26,8 @@ _CUSTOM_CALL = "__gpu$xla.gpu.ptx"
 # pip's NVRTC often is. So the code is for the oldest card, and is marked as CUDA 12.0's.
 _OLDEST_CAPABILITY, _PTX_VERSION = 7.5, "8.0"
 # Were products fused into sums at will, a value that is computed twice might differ from itself.
-_NVRTC_OPTIONS = [b"--gpu-architecture=compute_75", b"--std=c++17", b"--fmad=false"]
+# Division is XLA's: off by at most two units in the last place.
+_NVRTC_OPTIONS = [b"--std=c++17", b"--fmad=false", b"--prec-div=false", b"-w"]
 
 
 @functools.cache
@@ -33,28 +36,52 @@ def source_file(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
-@dataclass(frozen=True)
-class Launch:
-    """A function named KERNEL, which takes pointers to row-major inputs and then to outputs."""
+def filled(name: str, **fields: object) -> str:
+    """A file with each `$field` written in. A list is lines, which get the field's indent."""
 
+    def fill(line: str) -> str:
+        if isinstance(lines := fields.get(line.strip().removeprefix("$")), list):
+            return textwrap.indent("\n".join(lines), line[: line.index("$")])
+        return string.Template(line).substitute(texts)
+
+    texts = {k: str(v).lower() if isinstance(v, bool) else v for k, v in fields.items()}
+    return "".join(f"{fill(line)}\n" for line in source_file(name).splitlines())
+
+
+@dataclass(frozen=True)
+class Launch(Structure):
+    """A function named KERNEL, which takes pointers to row-major inputs and then to outputs.
+
+    With `from_ampere` it may use the instructions of compute capability 8.0. With `on_16_bits`
+    its data are so coarse that a quicker exponential does no harm.
+    """
+
+    label: str
     source: str
     blocks: int
     threads: int
+    from_ampere: bool = False
+    on_16_bits: bool = False
+
+    @property
+    def key(self) -> Hashable:
+        return self
 
     @property
     def name(self) -> str:
         """The function's name in XLA and in traces."""
-        return f"samediff_{hashlib.sha256(self.source.encode()).hexdigest()[:16]}"
+        return f"samediff_{self.label}_{hashlib.sha256(self.source.encode()).hexdigest()[:16]}"
 
     @property
     def whole_source(self) -> str:
         """What the compiler is given."""
-        return f"#define KERNEL {self.name}\n{source_file('prelude.cuh')}\n{self.source}"
+        settings = f"#define KERNEL {self.name}\n#define ON_16_BITS {self.on_16_bits:d}\n"
+        return f"{settings}{source_file('prelude.cuh')}\n{self.source}"
 
     def __call__(
-        self, inputs: Sequence[Any], outputs: Sequence[jax.ShapeDtypeStruct]
+        self, inputs: Sequence[Any], outputs: Sequence[jax.ShapeDtypeStruct], in_place: int = 0
     ) -> list[jax.Array]:
-        """Traces a launch."""
+        """Traces a launch. So many of the first outputs start as the first inputs."""
         code = re.sub(r"[^\w .,;%\[\]]", lambda found: f"\\{ord(found[0]):02X}", to_ptx(self))
         settings = (
             f'{{name = "{self.name}", kernel_type = "ptx", kernel_data = "{code}", '
@@ -63,7 +90,11 @@ class Launch:
             f"output_indices = {[len(inputs) + i for i in range(len(outputs))]}}}"
         )
         call = jax.ffi.ffi_call(
-            _CUSTOM_CALL, outputs, custom_call_api_version=1, legacy_backend_config=settings
+            _CUSTOM_CALL,
+            outputs,
+            custom_call_api_version=1,
+            legacy_backend_config=settings,
+            input_output_aliases={i: i for i in range(in_place)},
         )
         return list(call(*inputs))
 
@@ -74,8 +105,12 @@ def to_ptx(launch: Launch) -> str:
     from cuda.bindings import nvrtc
 
     program = nvrtc.nvrtcCreateProgram(launch.whole_source.encode(), b"kernel.cu", 0, [], [])[1]
+    options = [
+        b"--gpu-architecture=compute_%d" % (80 if launch.from_ampere else 75),
+        *_NVRTC_OPTIONS,
+    ]
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(_NVRTC_OPTIONS), _NVRTC_OPTIONS)[0]:
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = _text(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
             raise Refusal(f"NVRTC did not compile it: {log.splitlines()[0]}")
         ptx = _text(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
@@ -84,19 +119,25 @@ def to_ptx(launch: Launch) -> str:
     return re.sub(r"^\.version .*", f".version {_PTX_VERSION}", ptx, flags=re.MULTILINE)
 
 
-def require_launches(target: Target) -> None:
-    """Raises `Refusal` unless kernels can run on the target."""
+def require_launches(site: Site) -> None:
+    """Raises `Refusal` unless our kernels can run there."""
+    target = site.target
     if not target.is_cuda or target.capability < _OLDEST_CAPABILITY:
         raise Refusal(f"it needs an NVIDIA GPU of compute capability {_OLDEST_CAPABILITY} or more")
     if not target.emulated and (failure := failure_of_a_launch()):
         raise Refusal(failure)
+    if site.is_mapped:
+        raise Refusal("it does not run in a map")
 
 
 @functools.cache
 def failure_of_a_launch() -> str | None:
     """Why a real launch does not work in this process; None if it does."""
     x = np.arange(8, dtype=np.float16)
-    probe, like = Launch(source_file("probe.cu"), 1, len(x)), jax.ShapeDtypeStruct(x.shape, "f4")
+    probe, like = (
+        Launch("probe", source_file("probe.cu"), 1, len(x)),
+        jax.ShapeDtypeStruct(x.shape, "f4"),
+    )
     try:
         found = jax.jit(lambda x: probe([x], [like])[0]).lower(x).compile()(x)
         failure = None if np.array_equal(found, x + 1) else "a trial launch gave a wrong result"

@@ -6,11 +6,12 @@ from typing import Any, Self
 import jax
 from jax.sharding import PartitionSpec
 
-from samediff.compiler.kernels.cuda import launch
-from samediff.compiler.kernels.kernel import Kernel, Refusal, Site
-from samediff.compiler.kernels.loops.formulas import TripValue
-from samediff.compiler.kernels.loops.primitives import body_of
+from samediff.compiler.kernels.cuda.launch import require_launches
+from samediff.compiler.kernels.cuda.own import OwnKernel
+from samediff.compiler.kernels.formulas.values import Value
+from samediff.compiler.kernels.kernel import Refusal, Site
 from samediff.compiler.kernels.loops.rows import RowAxes
+from samediff.compiler.kernels.loops.trip import body_of
 from samediff.compiler.kernels.loops.writer import write_loop
 from samediff.graph import DType, Shape
 from samediff.graph.attributes import Structure
@@ -59,7 +60,7 @@ class GeneratedLoop(Structure):
         if mesh is None:
             return on_one_device(*arrays, *self.constants)
 
-        def layouts(values: Sequence[TripValue], *leading: None) -> list[PartitionSpec]:
+        def layouts(values: Sequence[Value], *leading: None) -> list[PartitionSpec]:
             axes = {0: mesh.axis_names} if self.is_split else {}
             return [PartitionSpec(*leading, *map(axes.get, self.rows.numbers(x))) for x in values]  # type: ignore[arg-type]
 
@@ -74,7 +75,7 @@ class GeneratedLoop(Structure):
         return results
 
 
-class LoopKernel(Kernel, _registered=False):
+class LoopKernel(OwnKernel, _registered=False):
     """`Scan`, on the same inputs. Its gradient is another scan, which is selected for by itself."""
 
     op_name = "loop_kernel"
@@ -83,36 +84,25 @@ class LoopKernel(Kernel, _registered=False):
 
     @classmethod
     def replacing(cls, op: Scan, site: Site) -> Self:
-        target = site.target
-        launch.require_launches(target)
-        if site.is_mapped:
-            raise Refusal("it does not run in a map")
+        require_launches(site)
         if not FEWEST_TRIPS <= (trips := op.length or 0) <= _MOST_TRIPS:
             raise Refusal(f"it takes from {FEWEST_TRIPS} to {_MOST_TRIPS:,} trips")
         if len(op.body.ops) > _MOST_NODES or any(each.bodies for each in op.body.ops):
             raise Refusal(f"the body holds a loop, a branch, a map, or over {_MOST_NODES:,} nodes")
-        loop = GeneratedLoop(op, trips, target.mesh.size if target.mesh else 1)
-        if not target.emulated:
-            launch.to_ptx(loop.launch)
-        return cls.node(*op.args, loop=loop, site=site)
+        loop = GeneratedLoop(op, trips, site.target.devices)
+        return cls.node(*op.args, loop=loop, launch=loop.launch, site=site)
 
     def description(self) -> str:
-        threads = self.loop.launch.threads
-        return f"{self.title}, in {self.loop.launch.blocks} × {threads} threads"
+        return f"{self.title}, in {self.launch.blocks} × {self.launch.threads} threads"
 
     def static_inputs(self) -> Collection[int]:
         return self.loop.scan.static_inputs()
 
-    def lower(self, length: Any, *arrays: jax.Array) -> list[jax.Array]:  # type: ignore[override]
-        return (self.stand_in if self.site.target.emulated else self.launched)(length, *arrays)
+    def launched(self, *arrays: jax.Array) -> list[jax.Array]:
+        return self.loop.run(self.site.target.mesh, *arrays[1:])
 
-    def launched(self, length: Any, *arrays: jax.Array) -> list[jax.Array]:
-        """What a GPU runs."""
-        return self.loop.run(self.site.target.mesh, *arrays)
-
-    def stand_in(self, length: Any, *arrays: jax.Array) -> list[jax.Array]:
-        """What a CPU runs in its place."""
-        return list(self.loop.scan.lower(length, *arrays))
+    def stand_in(self, *arrays: jax.Array) -> list[jax.Array]:
+        return list(self.loop.scan.lower(*arrays))
 
     def calculate_output_data_types(self, input_types: Sequence[DType]) -> list[DType]:
         return [y.dtype for y in self.loop.scan.outputs]

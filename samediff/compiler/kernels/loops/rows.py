@@ -9,9 +9,10 @@ h[B,64] ← h - mean(h, 0)      the mean is over B, so the rows are along the 64
 
 import math
 
-from samediff.compiler.kernels.loops.formulas import Dims, Kind, Trip, TripValue, along
+from samediff.compiler.kernels.formulas.values import Dims, Kind, Value, along
+from samediff.compiler.kernels.loops.trip import Trip
 
-_Axis = tuple[TripValue, int]
+_Axis = tuple[Value, int]
 
 
 class RowAxes:
@@ -37,24 +38,24 @@ class RowAxes:
         self._numbers = {axis: i for i, axis in enumerate(a for a in found if a not in excluded)}
         self.sizes = [found[axis] for axis in self._numbers]
 
-    def numbers(self, value: TripValue) -> list[int | None]:
+    def numbers(self, value: Value) -> list[int | None]:
         """For each of its axes, which row axis that is."""
         return [self._numbers.get(self._root((value, a))) for a in range(len(value.shape))]
 
-    def shape(self, value: TripValue) -> Dims:
+    def shape(self, value: Value) -> Dims:
         """Its shape, with the row axes at their present `sizes`."""
         pairs = zip(value.shape, self.numbers(value), strict=True)
         return tuple(size if i is None else self.sizes[i] for size, i in pairs)
 
-    def shape_in_row(self, value: TripValue) -> Dims:
+    def shape_in_row(self, value: Value) -> Dims:
         """Its shape without the row axes."""
         return tuple(n for n, i in zip(value.shape, self.numbers(value), strict=True) if i is None)
 
-    def size_in_row(self, value: TripValue) -> int:
+    def size_in_row(self, value: Value) -> int:
         """How many of its elements one row has."""
         return math.prod(self.shape_in_row(value))
 
-    def _tie_reads(self, value: TripValue) -> list[_Axis]:
+    def _tie_reads(self, value: Value) -> list[_Axis]:
         """Ties the axes that are read place for place, and gives the others."""
         space = value.shape + value.folded
         mixed = [(value, a) for a in range(len(value.shape), len(space))]

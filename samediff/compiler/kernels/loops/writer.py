@@ -2,10 +2,10 @@
 
 import functools
 import math
-import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from samediff.compiler.kernels.cuda.launch import Launch, source_file
+from samediff.compiler.kernels.cuda.launch import Launch, filled
+from samediff.compiler.kernels.formulas.values import Dims, Kind, Value
 from samediff.compiler.kernels.kernel import Refusal
 from samediff.compiler.kernels.loops.elements import (
     Elements,
@@ -15,8 +15,8 @@ from samediff.compiler.kernels.loops.elements import (
     unflattened,
     weighted,
 )
-from samediff.compiler.kernels.loops.formulas import Dims, Kind, Trip, TripValue
 from samediff.compiler.kernels.loops.rows import RowAxes
+from samediff.compiler.kernels.loops.trip import Trip
 
 # One thread takes a row whose arrays, and whose products and sums together, are no larger.
 _LARGEST_FOR_ONE, _MOST_FOLDED_BY_ONE = 16, 512
@@ -37,22 +37,23 @@ def write_loop(body: Trip, rows: RowAxes, trips: int, reverse: bool) -> Launch:
     if writer.shared_bytes > _SHARED_BYTES or writer.code.fixed_loads > _REGISTERS_FOR_WEIGHTS:
         raise Refusal("a row's state and weights do not fit on the chip")
     count = math.prod(rows.sizes)
-    source = string.Template(source_file("loop.cu")).substitute(
+    source = filled(
+        "loop.cu",
         trips=trips,
         lanes=writer.lanes,
         threads=writer.lanes * writer.seats,
         ahead=writer.ahead,
         rows=count,
-        reverse=str(reverse).lower(),
+        reverse=reverse,
         unroll=_SHORT_TRIPS_AT_ONCE if len(trip) <= _SHORT_TRIP else 1,
         parameters=",\n    ".join(writer.parameters),
-        setup="\n  ".join(writer.code.setup),
-        fetch="\n      ".join(fetch),
-        receive="\n      ".join(receive),
-        trip="\n      ".join(trip),
-        finish="\n  ".join(finish),
+        setup=writer.code.setup,
+        fetch=fetch,
+        receive=receive,
+        trip=trip,
+        finish=finish,
     )
-    return Launch(source, -(-count // writer.seats), writer.lanes * writer.seats)
+    return Launch("loop", source, -(-count // writer.seats), writer.lanes * writer.seats)
 
 
 def _lanes_for(body: Trip, rows: RowAxes) -> int:
@@ -83,7 +84,7 @@ class _Writer:
         self.ahead = max(1, _REGISTERS_FOR_SLICES // (1 if self.lanes == 1 else 2) // max(words, 1))
         self.shared_bytes = 0
         self._trip: list[str] = []
-        self._unmet: set[TripValue] = set()  # written since the last barrier
+        self._unmet: set[Value] = set()  # written since the last barrier
 
         inputs = {"first": body.carries, "sequence": body.slices, "fixed": body.fixed}
         outputs = {"last": body.carries, "stack": body.stacked}
@@ -144,10 +145,10 @@ class _Writer:
 
     # Memory
 
-    def _add_fixed(self, name: str, x: TripValue) -> None:
+    def _add_fixed(self, name: str, x: Value) -> None:
         self.code.stored[x] = lambda places: f"widen({name}[{self._address(x, places)}])"
 
-    def _add_carry(self, i: int, x: TripValue) -> None:
+    def _add_carry(self, i: int, x: Value) -> None:
         size = self.rows.size_in_row(x)
         if self.lanes == 1:
             self.code.setup.append(f"{x.wide_type} carry{i}[{size}];")
@@ -166,18 +167,18 @@ class _Writer:
         sizes = "".join(f"[{size}]" for size in dims)
         self.code.setup.append(f"__shared__ __align__(16) {c_type} {name}{sizes};")
 
-    def _new_buffer(self, x: TripValue, size: int) -> str:
+    def _new_buffer(self, x: Value, size: int) -> str:
         name = f"shared{len(self.code.stored)}"
         self._share(x.wide_type, name, (size,), max(x.dtype.itemsize, 4))
         return name
 
-    def _keep_in(self, x: TripValue, element: str) -> None:
+    def _keep_in(self, x: Value, element: str) -> None:
         self.code.stored[x] = lambda places: element.format(self._in_row(x, places))
 
     # Stages
 
     def _stages(
-        self, values: Sequence[TripValue], write: Callable[[Dims, Place], Iterable[str]]
+        self, values: Sequence[Value], write: Callable[[Dims, Place], Iterable[str]]
     ) -> None:
         """Values of one shape share a stage, as they mostly share their work."""
         for shape in dict.fromkeys(map(self.rows.shape_in_row, values)):
@@ -195,7 +196,7 @@ class _Writer:
                     self._unmet.clear()
                 self._trip += [f"{guard}{{", *(f"  {line}" for line in lines), "}"]
 
-    def _store_operand(self, x: TripValue) -> None:
+    def _store_operand(self, x: Value) -> None:
         """A product reads each element many times, so it should be one load."""
         source = x
         while source.is_view and source not in self.code.stored:
@@ -203,7 +204,7 @@ class _Writer:
         if x.varies and (source not in self.code.stored or (source.folded and x is not source)):
             self._store(x, [(x, 0)])
 
-    def _store(self, x: TripValue, parts: Sequence[tuple[TripValue, int]]) -> None:
+    def _store(self, x: Value, parts: Sequence[tuple[Value, int]]) -> None:
         """Writes `x` from parts, each with its start on the axis of `x` along which they lie."""
         name = self._new_buffer(x, self.rows.size_in_row(x))
 
@@ -220,7 +221,7 @@ class _Writer:
         self._keep_in(x, f"{name}[{{}}]")
         self._unmet.add(x)
 
-    def _store_fold(self, x: TripValue) -> None:
+    def _store_fold(self, x: Value) -> None:
         """Spare lanes take parts of each total, which the reader then merges."""
         size, length = self.rows.size_in_row(x), math.prod(x.folded)
         most = max(1, min(self.lanes // size, math.isqrt(length)))
@@ -252,7 +253,7 @@ class _Writer:
                     lines.append(self._output(x, target, result))
         return lines
 
-    def _output(self, x: TripValue, target: str, result: str) -> str:
+    def _output(self, x: Value, target: str, result: str) -> str:
         """A value that lacks a row axis is the same all along it, so the first row writes it."""
         lacking = [i for i in range(len(self.rows.sizes)) if i not in self.rows.numbers(x)]
         guard = "".join(f"if (row{i} == 0) " for i in lacking)
@@ -260,7 +261,7 @@ class _Writer:
 
     # Indices
 
-    def _turns(self, x: TripValue) -> int:
+    def _turns(self, x: Value) -> int:
         return math.ceil(self.rows.size_in_row(x) / self.lanes)
 
     def _shares(self, size: int) -> Iterator[tuple[str, Place]]:
@@ -272,13 +273,13 @@ class _Writer:
             else:
                 yield f"if (lane < {size - start}) ", f"minimum({element}, {size - 1})"
 
-    def _places(self, x: TripValue, element: Place) -> Places:
+    def _places(self, x: Value, element: Place) -> Places:
         inner = iter(unflattened(element, self.rows.shape_in_row(x)))
         return tuple(next(inner) if i is None else f"row{i}" for i in self.rows.numbers(x))
 
-    def _in_row(self, x: TripValue, places: Places) -> Place:
+    def _in_row(self, x: Value, places: Places) -> Place:
         inner = [place for place, i in zip(places, self.rows.numbers(x), strict=True) if i is None]
         return flattened(inner, self.rows.shape_in_row(x))
 
-    def _address(self, x: TripValue, places: Places, trip: Place = 0) -> Place:
+    def _address(self, x: Value, places: Places, trip: Place = 0) -> Place:
         return flattened((trip, *places), (0, *self.rows.shape(x)))

@@ -10,12 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, Var
 
-from samediff.compiler.kernels.kernel import Refusal
-from samediff.compiler.kernels.loops.formulas import (
+from samediff.compiler.kernels.formulas.values import (
     AxisIndex,
     Kind,
-    Trip,
-    TripValue,
+    Value,
     along,
     c_number,
     joined,
@@ -25,18 +23,20 @@ from samediff.compiler.kernels.loops.formulas import (
     spread,
     view,
 )
+from samediff.compiler.kernels.kernel import Refusal
 from samediff.graph.types import BOOL, FLOATS
 
 _SAME_NAME = (
-    "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor lgamma log "
+    "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp2 expm1 floor lgamma log "
     "log1p rsqrt sin sinh sqrt tan tanh"
 )
 _ON_FLOATS = {name: f"{name}({{0}})" for name in _SAME_NAME.split()} | {
     "abs": "fabs({0})",
     "atan2": "atan2({0}, {1})",
     "div": "{0} / {1}",
+    "exp": "exponential({0})",
     "is_finite": "{0} - {0} == 0",
-    "logistic": "1 / (1 + exp(-{0}))",
+    "logistic": "logistic({0})",
     "pow": "pow({0}, {1})",
     "rem": "fmod({0}, {1})",
 }
@@ -71,41 +71,24 @@ _CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "pjit")
 _IDENTITIES = ("copy", "optimization_barrier", "stop_gradient")
 
 # A rule takes the type of the first result, the operands, and the primitive's parameters.
-_RULES: dict[str, Callable[..., TripValue | list[TripValue]]] = {}
+_RULES: dict[str, Callable[..., Value | list[Value]]] = {}
 
 
-def body_of(jaxpr: Jaxpr, carries: int, sequences: int) -> Trip:
-    """The formulas of a body whose inputs are carries, slices and then fixed values."""
-    variables: list[Any] = [*jaxpr.invars, *jaxpr.constvars]
-    kinds = [Kind.CARRY] * carries + [Kind.SLICE] * sequences + [Kind.FIXED] * len(variables)
-    inputs = [
-        TripValue(kind, x.aval.shape, x.aval.dtype)
-        for x, kind in zip(variables, kinds, strict=False)
-    ]
-    outputs = _translate(jaxpr, dict(zip(variables, inputs, strict=True)))
-    return Trip(
-        inputs[:carries],
-        inputs[carries : carries + sequences],
-        inputs[carries + sequences :],
-        outputs[:carries],
-        outputs[carries:],
-        _in_order([*inputs, *outputs]),
-    )
+def translate(jaxpr: Jaxpr, known: dict[Any, Value]) -> list[Value]:
+    """The formulas of its outputs, from the values of its inputs."""
 
-
-def _translate(jaxpr: Jaxpr, known: dict[Any, TripValue]) -> list[TripValue]:
-    def value_of(x: Any) -> TripValue:
+    def value_of(x: Any) -> Value:
         return known[x] if isinstance(x, Var) else _scalar(x.val, x.aval.dtype)
 
     for equation in jaxpr.eqns:
         name, args = equation.primitive.name, list(map(value_of, equation.invars))
-        results: TripValue | list[TripValue]
+        results: Value | list[Value]
         if name in _CALLS:
             called = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
             inner = dict(zip(called.jaxpr.invars, args, strict=True))
             for variable, constant in zip(called.jaxpr.constvars, called.consts, strict=True):
                 inner[variable] = _scalar(constant, variable.aval.dtype)
-            results = _translate(called.jaxpr, inner)
+            results = translate(called.jaxpr, inner)
         elif name in _IDENTITIES:
             results = args
         elif name in _RULES:
@@ -120,24 +103,13 @@ def _translate(jaxpr: Jaxpr, known: dict[Any, TripValue]) -> list[TripValue]:
     return list(map(value_of, jaxpr.outvars))
 
 
-def _in_order(roots: Sequence[TripValue]) -> list[TripValue]:
-    done: dict[TripValue, None] = {}
-    stack = list(reversed(roots))
-    while stack:
-        if waiting := [each.value for each in stack[-1].reads if each.value not in done]:
-            stack += reversed(waiting)
-        else:
-            done[stack.pop()] = None
-    return list(done)
-
-
-def _scalar(x: Any, dtype: Any) -> TripValue:
+def _scalar(x: Any, dtype: Any) -> Value:
     if np.ndim(x):
-        raise Refusal("an op in the loop holds an array of its own")
+        raise Refusal("an op holds an array of its own")
     return number(np.asarray(x).item(), dtype)
 
 
-def _formula(name: str, args: Sequence[TripValue]) -> str:
+def _formula(name: str, args: Sequence[Value]) -> str:
     are_floats = all(x.dtype in FLOATS for x in args)
     if name in _ARITHMETIC:
         formula = _ARITHMETIC[name]  # integers wrap around, which C++ promises only without a sign
@@ -145,21 +117,21 @@ def _formula(name: str, args: Sequence[TripValue]) -> str:
     if name in _ON_ANY or (name in _ON_FLOATS and are_floats):
         return (_ON_ANY | _ON_FLOATS)[name]
     operands = f" on {args[-1].dtype}" if name in _ON_FLOATS else ""
-    raise Refusal(f"the loop holds JAX's {name!r}{operands}")
+    raise Refusal(f"the body holds JAX's {name!r}{operands}")
 
 
-def _each_element(like: Any, formula: str, *args: TripValue) -> TripValue:
-    return TripValue(Kind.FORMULA, like.shape, like.dtype, list(map(read, args)), formula)
+def _each_element(like: Any, formula: str, *args: Value) -> Value:
+    return Value(Kind.FORMULA, like.shape, like.dtype, list(map(read, args)), formula)
 
 
-def _reduction(name: str, like: Any, x: TripValue, axes: Sequence[int]) -> TripValue:
+def _reduction(name: str, like: Any, x: Value, axes: Sequence[int]) -> Value:
     step, start = _REDUCTIONS[name]
     if x.dtype.kind == "i" and name in ("reduce_and", "reduce_max", "reduce_min"):
         limits = jnp.iinfo(x.dtype)
         start = {"and": -1, "max": limits.min, "min": limits.max}[step]
     order = [a for a in range(len(x.shape)) if a not in axes] + list(axes)
     formula = _formula(step, [x])
-    return TripValue(
+    return Value(
         Kind.FOLD,
         like.shape,
         like.dtype,
@@ -171,20 +143,18 @@ def _reduction(name: str, like: Any, x: TripValue, axes: Sequence[int]) -> TripV
     )
 
 
-def _rule(function: Callable[..., TripValue | list[TripValue]]) -> Callable[..., Any]:
+def _rule(function: Callable[..., Value | list[Value]]) -> Callable[..., Any]:
     _RULES[function.__name__.strip("_")] = function
     return function
 
 
 @_rule
-def _dot_general(
-    like: Any, a: TripValue, b: TripValue, *, dimension_numbers: Any, **_: Any
-) -> TripValue:
+def _dot_general(like: Any, a: Value, b: Value, *, dimension_numbers: Any, **_: Any) -> Value:
     if (
         like.dtype not in FLOATS
         or not a.wide_type == b.wide_type == number(0, like.dtype).wide_type
     ):
-        raise Refusal(f"the loop multiplies {a.dtype} matrices into {like.dtype}")
+        raise Refusal(f"the body multiplies {a.dtype} matrices into {like.dtype}")
     summed, batched = dimension_numbers
     reads, free = [], itertools.count(len(batched[0]))
     for x, own_summed, own_batched in zip((a, b), summed, batched, strict=True):
@@ -194,17 +164,15 @@ def _dot_general(
         reads.append(read(x, axes))
     folded = tuple(a.shape[axis] for axis in summed[0])
     formula, merge = "fma({1}, {2}, {0})", _ARITHMETIC["add"]
-    return TripValue(Kind.FOLD, like.shape, like.dtype, reads, formula, 0, folded, "0", merge)
+    return Value(Kind.FOLD, like.shape, like.dtype, reads, formula, 0, folded, "0", merge)
 
 
-def _first_extreme(
-    reduction: str, like: Any, x: TripValue, *, axes: Sequence[int], **_: Any
-) -> TripValue:
+def _first_extreme(reduction: str, like: Any, x: Value, *, axes: Sequence[int], **_: Any) -> Value:
     """The least index at which `x` is at its extreme, or is NaN."""
     (axis,) = axes
     extreme = _reduction(reduction, jax.ShapeDtypeStruct(like.shape, x.dtype), x, axes)
     others = [a for a in range(len(x.shape)) if a != axis]
-    index = TripValue(Kind.IOTA, x.shape, like.dtype, axis=axis)
+    index = Value(Kind.IOTA, x.shape, like.dtype, axis=axis)
     formula = f"{{0}} == {{1}} || {{0}} != {{0}} ? {{2}} : {x.shape[axis]}"
     candidates = _each_element(index, formula, x, spread(extreme, x.shape, others), index)
     return _reduction("reduce_min", like, candidates, axes)
@@ -215,31 +183,31 @@ _RULES["argmin"] = functools.partial(_first_extreme, "reduce_min")
 
 
 @_rule
-def _convert_element_type(like: Any, x: TripValue, **_: Any) -> TripValue:
+def _convert_element_type(like: Any, x: Value, **_: Any) -> Value:
     if x.dtype in FLOATS and like.dtype.kind == "i":
         return _each_element(like, f"truncated<{number(0, like.dtype).wide_type}>({{0}})", x)
     return x if x.dtype == like.dtype else _each_element(like, "({0})", x)
 
 
 @_rule
-def _select_n(like: Any, which: TripValue, *cases: TripValue) -> TripValue:
+def _select_n(like: Any, which: Value, *cases: Value) -> Value:
     if len(cases) != 2:
-        raise Refusal(f"the loop selects among {len(cases)} values at once")
+        raise Refusal(f"the body selects among {len(cases)} values at once")
     return _each_element(like, "{0} ? {2} : {1}", which, *cases)
 
 
 @_rule
-def _not(like: Any, x: TripValue) -> TripValue:
+def _not(like: Any, x: Value) -> Value:
     return _each_element(like, "!{0}" if x.dtype == BOOL else "~{0}", x)
 
 
 @_rule
-def _round(like: Any, x: TripValue, *, rounding_method: int) -> TripValue:
+def _round(like: Any, x: Value, *, rounding_method: int) -> Value:
     return _each_element(like, "rint({0})" if rounding_method else "round({0})", x)
 
 
 @_rule
-def _integer_pow(like: Any, x: TripValue, *, y: int) -> TripValue:
+def _integer_pow(like: Any, x: Value, *, y: int) -> Value:
     result = spread(number(1, x.dtype), x.shape, ())
     for bit in f"{abs(y):b}":
         result = _each_element(like, _formula("square", [x]), result)
@@ -248,68 +216,68 @@ def _integer_pow(like: Any, x: TripValue, *, y: int) -> TripValue:
 
 
 @_rule
-def _iota(like: Any, *, dimension: int, **_: Any) -> TripValue:
-    return TripValue(Kind.IOTA, like.shape, like.dtype, axis=dimension)
+def _iota(like: Any, *, dimension: int, **_: Any) -> Value:
+    return Value(Kind.IOTA, like.shape, like.dtype, axis=dimension)
 
 
 @_rule
-def _broadcast_in_dim(like: Any, x: TripValue, *, broadcast_dimensions: Any, **_: Any) -> TripValue:
+def _broadcast_in_dim(like: Any, x: Value, *, broadcast_dimensions: Any, **_: Any) -> Value:
     return spread(x, like.shape, broadcast_dimensions)
 
 
 @_rule
-def _transpose(like: Any, x: TripValue, *, permutation: Sequence[int]) -> TripValue:
+def _transpose(like: Any, x: Value, *, permutation: Sequence[int]) -> Value:
     return spread(x, like.shape, np.argsort(permutation).tolist())
 
 
 @_rule
-def _reshape(like: Any, x: TripValue, *, dimensions: Sequence[int] | None, **_: Any) -> TripValue:
+def _reshape(like: Any, x: Value, *, dimensions: Sequence[int] | None, **_: Any) -> Value:
     if dimensions is not None:
         x = spread(x, [x.shape[a] for a in dimensions], np.argsort(dimensions).tolist())
     return reshaped(x, like.shape)
 
 
 @_rule
-def _squeeze(like: Any, x: TripValue, **_: Any) -> TripValue:
+def _squeeze(like: Any, x: Value, **_: Any) -> Value:
     return reshaped(x, like.shape)
 
 
 @_rule
-def _slice(like: Any, x: TripValue, *, start_indices: Any, strides: Any, **_: Any) -> TripValue:
+def _slice(like: Any, x: Value, *, start_indices: Any, strides: Any, **_: Any) -> Value:
     steps = strides or [1] * len(x.shape)
     return view(x, like.shape, list(map(along, itertools.count(), steps, start_indices)))
 
 
 @_rule
-def _rev(like: Any, x: TripValue, *, dimensions: Sequence[int]) -> TripValue:
+def _rev(like: Any, x: Value, *, dimensions: Sequence[int]) -> Value:
     indices = [along(a, -1, n - 1) if a in dimensions else along(a) for a, n in enumerate(x.shape)]
     return view(x, x.shape, indices)
 
 
 @_rule
-def _split(like: Any, x: TripValue, *, sizes: Sequence[int], axis: int) -> list[TripValue]:
+def _split(like: Any, x: Value, *, sizes: Sequence[int], axis: int) -> list[Value]:
     starts = itertools.accumulate(map(int, sizes), initial=0)
     return [_part(x, axis, start, int(size)) for size, start in zip(sizes, starts, strict=False)]
 
 
 @_rule
-def _unstack(like: Any, x: TripValue, *, axis: int) -> list[TripValue]:
+def _unstack(like: Any, x: Value, *, axis: int) -> list[Value]:
     return [reshaped(_part(x, axis, i, 1), like.shape) for i in range(x.shape[axis])]
 
 
 @_rule
-def _concatenate(like: Any, *parts: TripValue, dimension: int) -> TripValue:
+def _concatenate(like: Any, *parts: Value, dimension: int) -> Value:
     return joined(parts, dimension)
 
 
 @_rule
-def _stack(like: Any, *parts: TripValue, axis: int) -> TripValue:
+def _stack(like: Any, *parts: Value, axis: int) -> Value:
     return joined([reshaped(x, _with_size(like.shape, axis, 1)) for x in parts], axis)
 
 
 @_rule
-def _pad(like: Any, x: TripValue, fill: TripValue, *, padding_config: Any) -> TripValue:
-    def filler(size: int) -> list[TripValue]:
+def _pad(like: Any, x: Value, fill: Value, *, padding_config: Any) -> Value:
+    def filler(size: int) -> list[Value]:
         return [spread(fill, _with_size(x.shape, axis, size), ())] if size > 0 else []
 
     for axis, sizes in enumerate(padding_config):
@@ -325,7 +293,7 @@ def _pad(like: Any, x: TripValue, fill: TripValue, *, padding_config: Any) -> Tr
     return x
 
 
-def _part(x: TripValue, axis: int, start: int, size: int) -> TripValue:
+def _part(x: Value, axis: int, start: int, size: int) -> Value:
     indices: list[AxisIndex] = [along(a, offset=start * (a == axis)) for a in range(len(x.shape))]
     return view(x, _with_size(x.shape, axis, size), indices)
 

@@ -1,8 +1,8 @@
-"""A loop's body as formulas for single elements."""
+"""Arrays as formulas for single elements."""
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from samediff.graph import DType
 Dims = tuple[int, ...]
 
 # How each dtype lies in memory, and what computes on it.
-_C_TYPES = {
+C_TYPES = {
     "bool": ("boolean", "bool"),
     "int32": ("int", "int"),
     "int64": ("int64", "int64"),
@@ -28,9 +28,9 @@ _C_TYPES = {
 class Kind(enum.Enum):
     """Where a value's elements come from."""
 
-    CARRY = enum.auto()
-    SLICE = enum.auto()  # of a sequence
-    FIXED = enum.auto()  # an input that is the same in every trip
+    CARRY = enum.auto()  # of a loop
+    SLICE = enum.auto()  # of a loop's sequence
+    FIXED = enum.auto()  # any other input
     FORMULA = enum.auto()
     IOTA = enum.auto()  # the index along `axis`
     JOIN = enum.auto()  # its reads, end to end along `axis`
@@ -49,13 +49,13 @@ class AxisIndex(NamedTuple):
 class Read(NamedTuple):
     """One element of another value."""
 
-    value: "TripValue"
+    value: "Value"
     indices: tuple[AxisIndex, ...]
 
 
 @dataclass(eq=False)
-class TripValue:
-    """An array in one trip.
+class Value:
+    """An array in a kernel.
 
     Attributes:
         formula: C++ with a field for each read. That of a fold has one before them, for its total.
@@ -74,11 +74,11 @@ class TripValue:
     merge: str = ""
 
     def __post_init__(self) -> None:
-        if str(self.dtype) not in _C_TYPES:
+        if str(self.dtype) not in C_TYPES:
             raise Refusal(f"it does not compute in {self.dtype}")
         if not 0 < math.prod(self.shape) < 2**31:
-            raise Refusal("an array in the loop is empty, or has 2³¹ elements")
-        self.stored_type, self.wide_type = _C_TYPES[str(self.dtype)]
+            raise Refusal("an array is empty, or has 2³¹ elements")
+        self.stored_type, self.wide_type = C_TYPES[str(self.dtype)]
         self.varies: bool = self.kind in (Kind.CARRY, Kind.SLICE, Kind.JOIN, Kind.FOLD) or any(
             read.value.varies for read in self.reads
         )
@@ -88,17 +88,23 @@ class TripValue:
         """Whether it only moves the elements of another value."""
         return self.kind is Kind.FORMULA and self.formula == "{0}"
 
+    def rounded(self, code: str) -> str:
+        """C++ for the nearest number that its dtype holds."""
+        is_exact = self.dtype.itemsize != 2 or code.startswith("widen")
+        return code if is_exact else f"widen(narrow<{self.stored_type}, float>({code}))"
 
-@dataclass
-class Trip:
-    """What one trip reads, computes and writes. `values` are in an order in which they can run."""
 
-    carries: list[TripValue]
-    slices: list[TripValue]
-    fixed: list[TripValue]
-    following: list[TripValue]  # the next carries
-    stacked: list[TripValue]
-    values: list[TripValue]
+def in_order(roots: Sequence[Value], ends: Container[Value] = ()) -> list[Value]:
+    """All that `roots` read, each after its own reads. The `ends` are left out."""
+    done: dict[Value, None] = {}
+    stack = [root for root in reversed(roots) if root not in ends]
+    while stack:
+        sources = (each.value for each in stack[-1].reads)
+        if waiting := [x for x in sources if x not in done and x not in ends]:
+            stack += reversed(waiting)
+        else:
+            done[stack.pop()] = None
+    return list(done)
 
 
 def along(axis: int, stride: int = 1, offset: int = 0) -> AxisIndex:
@@ -106,23 +112,23 @@ def along(axis: int, stride: int = 1, offset: int = 0) -> AxisIndex:
     return AxisIndex(((axis, stride),), offset)
 
 
-def read(x: TripValue, axes: Sequence[int] | None = None) -> Read:
+def read(x: Value, axes: Sequence[int] | None = None) -> Read:
     """`x` with its axes along those of the reader, and stretched where it has size 1."""
     pairs = zip(range(len(x.shape)) if axes is None else axes, x.shape, strict=True)
     return Read(x, tuple(along(axis) if size > 1 else AxisIndex() for axis, size in pairs))
 
 
-def view(x: TripValue, shape: Sequence[int], indices: Sequence[AxisIndex]) -> TripValue:
+def view(x: Value, shape: Sequence[int], indices: Sequence[AxisIndex]) -> Value:
     """An array of that shape, with the elements of `x` at `indices`."""
-    return TripValue(Kind.FORMULA, tuple(shape), x.dtype, [Read(x, tuple(indices))])
+    return Value(Kind.FORMULA, tuple(shape), x.dtype, [Read(x, tuple(indices))])
 
 
-def spread(x: TripValue, shape: Sequence[int], axes: Sequence[int]) -> TripValue:
+def spread(x: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
     """`x` with its axes moved to `axes`, and repeated along the others."""
     return view(x, shape, read(x, axes).indices)
 
 
-def reshaped(x: TripValue, shape: Sequence[int]) -> TripValue:
+def reshaped(x: Value, shape: Sequence[int]) -> Value:
     """`x` in another shape. An axis that is neither split nor merged stays itself."""
     indices = [AxisIndex()] * len(x.shape)
     old, new = ([a for a, size in enumerate(dims) if size > 1] for dims in (x.shape, shape))
@@ -138,7 +144,7 @@ def reshaped(x: TripValue, shape: Sequence[int]) -> TripValue:
     return view(x, shape, indices)
 
 
-def joined(parts: Sequence[TripValue], axis: int) -> TripValue:
+def joined(parts: Sequence[Value], axis: int) -> Value:
     """The parts end to end."""
     reads, length = [], 0
     for part in parts:
@@ -147,12 +153,12 @@ def joined(parts: Sequence[TripValue], axis: int) -> TripValue:
         reads.append(Read(part, tuple(indices)))
         length += part.shape[axis]
     shape = (*parts[0].shape[:axis], length, *parts[0].shape[axis + 1 :])
-    return TripValue(Kind.JOIN, shape, parts[0].dtype, reads, axis=axis)
+    return Value(Kind.JOIN, shape, parts[0].dtype, reads, axis=axis)
 
 
-def number(x: float, dtype: DType) -> TripValue:
+def number(x: float, dtype: DType) -> Value:
     """A scalar that is written into the code."""
-    return TripValue(Kind.FORMULA, (), dtype, formula=c_number(x, dtype))
+    return Value(Kind.FORMULA, (), dtype, formula=c_number(x, dtype))
 
 
 def c_number(x: float, dtype: DType) -> str:

@@ -1,0 +1,1 @@
+"""Nodes as C++ formulas for single elements, from which kernels are generated."""

@@ -1,0 +1,59 @@
+"""Straight-line code for kernels in which every operand of a formula is at the thread's place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from samediff.compiler.kernels.formulas.primitives import translate
+from samediff.compiler.kernels.formulas.values import Kind, Value, in_order
+from samediff.compiler.kernels.kernel import Refusal
+from samediff.graph.effects import Effects, collecting
+from samediff.graph.evaluate import evaluate
+from samediff.graph.rewrite import Variables
+from samediff.graph.types import concrete
+
+MODE = 0
+
+
+def formulas(inputs: Variables, outputs: Variables) -> tuple[list[Value], list[Value]]:
+    """A value for each of `inputs`, and `outputs` as formulas of those. Checks are left out."""
+
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        with collecting(Effects()):
+            return evaluate(outputs, dict(zip(inputs, arrays, strict=True)))
+
+    types = [jax.ShapeDtypeStruct(concrete(x.shape), x.dtype) for x in inputs]
+    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
+        jaxpr = jax.make_jaxpr(run)(*types).jaxpr
+    variables: list[Any] = [*jaxpr.invars, *jaxpr.constvars]
+    known = {x: Value(Kind.FIXED, x.aval.shape, x.aval.dtype) for x in variables}
+    return [known[x] for x in jaxpr.invars], translate(jaxpr, known)
+
+
+def statements(wanted: Sequence[Value], names: dict[Value, str]) -> list[str]:
+    """The lines that compute an element of each value from those in `names`, which they join."""
+    lines = []
+    for value in in_order(wanted, names):
+        operands = [names[each.value] for each in value.reads]
+        if value.is_view:
+            names[value] = operands[0]
+        elif value.kind is Kind.FORMULA:
+            names[value] = f"v{len(names)}"
+            code = value.formula.format(*operands)
+            code = (
+                value.rounded(code)
+                if MODE == 0 or (MODE == 1 and value.formula == "({0})")
+                else code
+            )
+            lines.append(f"const {value.wide_type} {names[value]} = {code};")
+        else:
+            raise Refusal("an op holds an array of its own, or mixes its elements")
+    return lines
+
+
+def pointers(name: str, c_types: Sequence[str], are_read: bool = True) -> list[str]:
+    """Parameters of a kernel."""
+    return [
+        f"{'const ' * are_read}{each}* __restrict__ {name}{i}" for i, each in enumerate(c_types)
+    ]

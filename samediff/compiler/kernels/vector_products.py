@@ -1,0 +1,198 @@
+"""A product with few rows in one launch with its neighbours, as when a model writes one token.
+
+```text
+g, u = split(norm(x) * s @ w);  y = silu(g) * u        reads x, s, w      writes y
+```
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import jax
+
+from samediff.compiler.kernels.cuda.launch import filled, require_launches
+from samediff.compiler.kernels.formulas.statements import formulas, pointers, statements
+from samediff.compiler.kernels.formulas.values import C_TYPES
+from samediff.compiler.kernels.kernel import Site
+from samediff.compiler.kernels.regions import Region, RegionKernel, is_translatable, unfolded
+from samediff.compiler.kernels.rows.matrix import Matrix, Role, only_reshapes
+from samediff.compiler.kernels.rows.writer import RowWriter, lanes_for, row_helpers
+from samediff.graph import DynamicCustomOp, SDVariable
+from samediff.graph.context import deriving
+from samediff.graph.rewrite import Variables, redirected
+from samediff.graph.traversal import consumers, leaves, sorted_ops
+from samediff.graph.types import FLOATS, byte_count, concrete
+from samediff.ops.array.joining import Split
+from samediff.ops.array.shapes import Transpose
+from samediff.ops.elementwise import Elementwise
+from samediff.ops.linalg.products import MatMul
+
+_Readers = Mapping[SDVariable, Sequence[DynamicCustomOp | None]]
+
+_WARP, _THREADS, _EARLY_PACKS = 32, 256, 8
+_LONGEST_VECTOR_BYTES = 40 << 10  # of shared memory
+# Each row reads the weights again, so with several this is only for products too small for cuBLAS.
+_MOST_ROWS, _MOST_MULTIPLICATIONS = 256, 2**22
+_MOST_NEIGHBOURS = 12
+
+
+class VectorProduct(Region, _registered=False):
+    """One product, by weights that it gets transposed."""
+
+    op_name = "product with few rows"
+
+
+class VectorKernel(RegionKernel, _registered=False):
+    """`VectorProduct`. Only an engine transposes the weights for free."""
+
+    op_name = "vector_kernel"
+    implements, title, switch = VectorProduct, "our kernel for vectors", "vector_kernel"
+    only_in_engines = True
+
+    @classmethod
+    def gather(cls, outputs: Variables, site: Site) -> Variables:
+        live = unfolded(outputs, site)
+
+        def products(ys: Variables) -> list[DynamicCustomOp]:
+            return [op for op in sorted_ops(ys) if _has_few_rows(op)]
+
+        turned = {
+            op.outputs[0]: _on_transposed_weights(op)
+            for op in products(outputs)
+            if op.args[0] in live and op.args[1] not in live
+        }
+        if not turned:
+            return outputs
+        outputs = redirected(outputs, turned)
+        readers, live = consumers(outputs), unfolded(outputs, site)
+        redirect: dict[SDVariable, SDVariable] = {}
+        free = set(live)  # not yet in a region
+        for op in products(outputs):
+            if op.args[0] in live and op.args[1] not in live:
+                after, y = _work_after(op, readers, free)
+                ops = _work_before(op, readers, free) | after
+                free -= {result for each in ops for result in each.outputs}
+                redirect |= VectorProduct.around({*ops, *filter(None, [op.args[1].op])}, [y])
+        return redirected(outputs, redirect)
+
+    @classmethod
+    def replacing(cls, op: VectorProduct, site: Site) -> Self:
+        require_launches(site)
+        body, (y,) = op.body, op.body.outputs
+        product = next(each for each in body.ops if isinstance(each, MatMul))
+        x, (weights,) = product.args[0], leaves(product.args[1:])
+        split = next((each for each in body.ops if isinstance(each, Split)), product)
+        given, made = _matrix_of(x), _matrix_of(split.outputs[0])
+        before = RowWriter(body.inputs, [x], given)
+
+        others = [each for each in leaves([y], {*split.outputs}) if each.op is None]
+        values, (result,) = formulas([*split.outputs, *others], [y])
+        names = {value: f"totals[{i}]" for i, value in enumerate(values[: len(split.outputs)])}
+        places = {Role.CELL: "row * OUTPUTS + output", Role.COLUMN: "output", Role.ROW: "row"}
+        numbers, operands = {each: i for i, each in enumerate(body.inputs)}, []
+        for value, each in zip(values[len(names) :], others, strict=True):
+            names[value], place = (
+                f"operand{numbers[each]}",
+                places.get(made.role(each) or Role.ALL, 0),
+            )
+            operands.append(f"const auto {names[value]} = widen(input{numbers[each]}[{place}]);")
+        after = statements([result], names)
+        after.append(
+            f"result0[row * OUTPUTS + output] = narrow<{result.stored_type}>({names[result]});"
+        )
+
+        team, (stored, wide) = min(_WARP, lanes_for(given.packs, 1)), C_TYPES[str(x.dtype)]
+        parameters = before.parameters[:-1] + pointers("result", [result.stored_type], False)
+        source = row_helpers(given, given.rows, _THREADS, 1) + filled(
+            "vector_product.cu",
+            stored=stored,
+            wide=wide,
+            outputs=made.width,
+            parts=len(split.outputs),
+            team=team,
+            early=_EARLY_PACKS // len(split.outputs),
+            parameters=",\n    ".join(parameters),
+            weights=f"input{numbers[weights]}",
+            operands=operands,
+            before=before.setup + before.work,
+            after=after,
+        )
+        blocks = given.rows * math.ceil(made.width * team / _THREADS)
+        return cls.running(op, source, blocks, _THREADS, site)
+
+    def results(self, *arrays: jax.Array) -> list[jax.Array]:
+        return self.launch(arrays, [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in self.outputs])
+
+
+def _matrix_of(x: SDVariable) -> Matrix:
+    *leading, width = concrete(x.shape)
+    return Matrix(math.prod(leading), width)
+
+
+def _has_few_rows(op: DynamicCustomOp) -> bool:
+    if not isinstance(op, MatMul) or op.args[1].ndim != 2 or not is_translatable(op):
+        return False
+    (x, weights), rows = op.args, _matrix_of(op.args[0]).rows
+    is_small = (
+        1 < rows <= _MOST_ROWS
+        and rows * math.prod(concrete(weights.shape)) <= _MOST_MULTIPLICATIONS
+    )
+    fits = x.dtype in FLOATS and min(concrete(weights.shape)) > 1 and x.dtype == op.outputs[0].dtype
+    return fits and (rows == 1 or is_small) and byte_count(x) <= rows * _LONGEST_VECTOR_BYTES
+
+
+def _on_transposed_weights(op: DynamicCustomOp) -> SDVariable:
+    """The product, by the transpose of a transpose; the region takes in the second."""
+    x, weights = op.args
+    with deriving(op.sd, op.name, op.location):
+        turned = Transpose.of(weights, axes=(1, 0))
+        assert turned.op is not None
+        (turned,) = turned.op.simplify() or [turned]
+        return op.rebuilt([x, Transpose.of(turned, axes=(1, 0))]).outputs[0]
+
+
+def _work_before(
+    product: DynamicCustomOp, readers: _Readers, free: set[SDVariable]
+) -> set[DynamicCustomOp]:
+    """The product, and the row-wise nodes that only it needs."""
+    matrix, ops, waiting = _matrix_of(product.args[0]), {product}, [product.args[0]]
+    while waiting and len(ops) < _MOST_NEIGHBOURS:
+        x = waiting.pop(0)
+        if x not in free or x.op is None or x.op in ops or not matrix.admits(x.op):
+            continue
+        if all(ops.issuperset(readers.get(y, ())) for y in x.op.outputs):
+            ops.add(x.op)
+            waiting += x.op.args
+    return ops
+
+
+def _work_after(
+    product: DynamicCustomOp, readers: _Readers, free: set[SDVariable]
+) -> tuple[set[DynamicCustomOp], SDVariable]:
+    """A chain of elementwise nodes, and its end. It may join two halves, as a gate does."""
+    ops: set[DynamicCustomOp] = set()
+    y = product.outputs[0]
+    for _ in range(_MOST_NEIGHBOURS):
+        reader, *others = readers[y]
+        steps = [reader]
+        if isinstance(reader, Split) and reader.axis == y.ndim - 1 and not ops:
+            halves = [readers.get(each, [None]) for each in reader.outputs]
+            is_joined = len(halves) == 2 and len(halves[0]) == 1 and halves[0] == halves[1]
+            reader = (
+                halves[0][0] if is_joined and len({x.shape for x in reader.outputs}) == 1 else None
+            )
+            steps.append(reader)
+        if (
+            others
+            or reader is None
+            or not (isinstance(reader, Elementwise) or only_reshapes(reader))
+        ):
+            break
+        matrix = _matrix_of(steps[0].outputs[0] if steps[0] and steps[1:] else y)
+        result = reader.outputs[0]
+        if not matrix.admits(reader) or matrix.role(result) is not Role.CELL or result not in free:
+            break
+        ops.update(filter(None, steps))
+        y = result
+    return ops, y
