@@ -74,7 +74,7 @@ def with_samediff(small: bool, size: str) -> Run:
         sd[name].value = value
     engine = sd.build_engine(logits[:COMPARED].rename("logits"), updates=updates)
     context = engine.create_execution_context()
-    return Run(context.execute, lambda _: None, context.execute()["logits"])
+    return Run(context.enqueue, lambda last: last.result(), context.execute()["logits"])
 
 
 def with_torch(small: bool, size: str) -> Run:

@@ -41,7 +41,12 @@ class Product(KeepsDType):
         result, (left, right) = a.dtype, (_before_cast(x).dtype for x in self.args)
         if result == FLOAT32 and left == right and left in (FLOAT16, BFLOAT16):
             a, b = a.astype(left), b.astype(right)  # the same numbers, at 16 bits' speed
-        equation = "{},{}->{}".format(*self.subscripts)
+        first, second, out = self.subscripts
+        # XLA would copy both operands of a weight's gradient to join their leading axes.
+        while len(first) > 1 and first[:2] == second[:2] and {*first[:2]}.isdisjoint(out):
+            a, b = (x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for x in (a, b))
+            first, second = first[1:], second[1:]
+        equation = f"{first},{second}->{out}"
         return jnp.einsum(equation, a, b, preferred_element_type=result)
 
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:

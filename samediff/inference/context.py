@@ -92,7 +92,7 @@ class ExecutionContext:
     def enqueue(self, feeds: Feeds | None = None) -> Request:
         """Starts a run, and returns at once. The caller may reuse its inputs immediately.
 
-        It does wait for the checks of a run with state, and for a size that has no bound.
+        It does wait if the state is new or changes its shape, and for a size that has no bound.
         """
         return self._start(_copies(self._read(feeds, copy=True)), queued=True)
 

@@ -41,18 +41,22 @@ class Run:
         return started._replace(cut=functools.partial(self._cut, phase, progress))
 
     def advance(self, state: State, given: Sequence[Any], awaited: bool) -> Started:
-        """The same with state. It waits for the checks, which say whether the state moves on."""
+        """The same with state. If its shapes change, the checks must say whether they do."""
         phase, progress = self._run_to_last(state.in_rooms(given, self._route.rooms))
         variant, arguments = self._prepare(phase, phase.feeds(progress))
         donated = [progress.arrays[x] for x in phase.state if x is not None]
         started = self._launch(variant, arguments._replace(state=donated or ()), awaited)
-        try:
-            outputs = passed_checks(started.results, started.messages)
-        except SameDiffError:
-            state.restore(given, started.results.state)
-            raise
         new = started.results.state
-        state.store(new, self._shapes(phase, progress, outputs)[-len(new) :])
+        shapes = (self._route.shapes or ())[-len(new) :]
+        # A run that fails gives the old values back, so its state can be stored unseen.
+        if not state.is_held(given, shapes):
+            try:
+                outputs = passed_checks(started.results, started.messages)
+            except SameDiffError:
+                state.restore(given, new)
+                raise
+            shapes = self._shapes(phase, progress, outputs)[-len(new) :]
+        state.store(new, shapes)
         return started._replace(cut=functools.partial(self._cut, phase, progress))
 
     def _run_to_last(self, arrays: Sequence[Any]) -> tuple[Phase, RunSoFar]:

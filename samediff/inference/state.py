@@ -92,6 +92,11 @@ class State:
                 arrays[i] = to_device(padded(x, rooms[i], np.zeros))
         return arrays
 
+    def is_held(self, given: Sequence[Any], shapes: Shapes) -> bool:
+        """Whether no state among the feeds is new or fed, and each has its shape among `shapes`."""
+        states = (given[i] for i in self._positions.values())
+        return [isinstance(x, Held) and x.shape for x in states] == list(shapes)
+
     def store(self, arrays: Sequence[Any], shapes: Shapes) -> None:
         """Keeps the new state."""
         self._held = dict(zip(self._positions, map(Held, arrays, shapes), strict=True))

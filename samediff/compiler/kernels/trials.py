@@ -32,7 +32,7 @@ logger = logging.getLogger("samediff")
 SWITCH = "time_kernels"
 # Less traffic takes about as long as a launch. No clock tells that apart, and fewer launches win.
 FEWEST_BYTES = 16 << 20
-_TRIPS, _ROUNDS = 10, 5
+_TRIPS, _ROUNDS, _MOST_ROUNDS = 20, 3, 15
 _CLEARLY = 1.1  # times as long; a closer race would go by the noise
 _COMPARED, _TOLERANCE = 2**16, 0.03  # elements of each result, and of their norm
 
@@ -75,17 +75,17 @@ class Trials:
         with ThreadPoolExecutor() as pool:
             prepared = {key: pool.submit(_prepare, each, device) for key, each in waiting.items()}
         for key, future in prepared.items():
+            verdict = None
             try:
-                self._objections[key] = (
-                    _race(waiting[key], *runs) if (runs := future.result()) else ""
-                )
-                if runs:
-                    disk_cache.store_text(key, self._objections[key])
+                runs = future.result()
+                if runs and (verdict := _race(waiting[key], *runs)) is not None:
+                    disk_cache.store_text(key, verdict)
             except Refusal as refusal:
-                self._objections[key] = str(refusal)
+                verdict = str(refusal)
+                logger.warning("Programs run without %s, as %s", waiting[key].kernel.title, verdict)
             except jax.errors.JaxRuntimeError as error:  # most likely, memory is short
                 logger.info("%s was not timed: %s", waiting[key].kernel.title, first_line(error))
-                self._objections[key] = ""
+            self._objections[key] = verdict or ""
         return not any(self._objections[key] for key in waiting)
 
 
@@ -139,12 +139,12 @@ def _example(x: SDVariable, seed: jax.Array) -> jax.Array:
     return ((scattered >> 24).astype(jnp.float32) / 128 + 1 / 128).astype(x.dtype).reshape(shape)
 
 
-def _race(entry: _Entry, own: Any, rival: Any, reference: Any) -> str:
-    """Why the kernel lost, if it did."""
+def _race(entry: _Entry, own: Any, rival: Any, reference: Any) -> str | None:
+    """Why the kernel lost, if it did. None if the machine was too busy to tell."""
     seed = np.uint32(1)
     for found, expected in zip(*jax.device_get([own(seed), reference(seed)]), strict=True):
         counts = np.isfinite(expected) & (np.abs(expected) < 1e18)
-        error, size = (np.linalg.norm(x[counts]) for x in (found - expected, expected))
+        error, size = map(np.linalg.norm, (found[counts] - expected[counts], expected[counts]))
         if not error <= _TOLERANCE * size:
             logger.warning("%s is not used, as it differs from XLA.", entry.kernel.title)
             return f"in a trial its result differed from XLA's by {error / size:.0%}"
@@ -154,7 +154,13 @@ def _race(entry: _Entry, own: Any, rival: Any, reference: Any) -> str:
         jax.block_until_ready(run(seed))
         return (time.perf_counter() - start) / _TRIPS * 1e6
 
-    # The least of each, since other work on the device only ever adds.
-    ours, theirs = np.min([[microseconds(own), microseconds(rival)] for _ in range(_ROUNDS)], 0)
-    logger.info("%s took %.0f µs, and its rival %.0f", entry.kernel.launch.name, ours, theirs)
-    return f"it took {ours:.0f} µs against {theirs:.0f}" if ours > _CLEARLY * theirs else ""
+    # Other work on the machine only ever adds time, so the least counts, and a loss must last.
+    times: list[tuple[float, float]] = []
+    while len(times) < _MOST_ROUNDS:
+        times += [(microseconds(own), microseconds(rival)) for _ in range(_ROUNDS)]
+        ours, theirs = np.min(times, 0)
+        logger.info("%s took %.0f µs, and its rival %.0f", entry.kernel.launch.name, ours, theirs)
+        if ours <= _CLEARLY * theirs:
+            return ""
+    is_quiet = (np.median(times, 0) < _CLEARLY * np.min(times, 0)).all()
+    return f"it took {ours:.0f} µs against {theirs:.0f}" if is_quiet else None

@@ -16,6 +16,7 @@ struct Source { int length, heads, first; };
 constexpr Source QUERY = {QUERIES, $query}, KEY = {KEYS, $key}, VALUE = {KEYS, $value};
 
 constexpr int GROUPS = parts(QUERIES, 16 * TILES), WORDS = SIZE / 2;
+constexpr int EIGHTS = QUERIES > 8 ? 2 * TILES : 1;  // of queries, in a warp
 constexpr int RUN = WORDS / 4 < 4 ? WORDS / 4 : 4;  // words of a query or a key in one load
 typedef Pack<unsigned, RUN> Features[WORDS / 4 / RUN];
 #define HIDDEN __uint_as_float(0xff800000)
@@ -33,7 +34,7 @@ __device__ inline float power(float score, float peak) { return exponential(scor
 // What a lane has of one query so far: a quarter of its features.
 struct Partial { float peak, total, mixed[SIZE / 4]; };
 
-extern "C" __global__ void __launch_bounds__(WARPS * WARP) KERNEL(
+extern "C" __global__ void __launch_bounds__(WARPS * WARP, $resident) KERNEL(
     const unsigned* __restrict__ q, const unsigned* __restrict__ k, const unsigned* __restrict__ v,
     const float* __restrict__ bias, unsigned* __restrict__ out) {
   const int lane = threadIdx.x % WARP, g = lane / 4, t = lane % 4;
@@ -73,6 +74,17 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP) KERNEL(
       }
     }
 
+    // The bias is padded with hidden keys. If it has rows, it is in the order of the lanes.
+    constexpr int KEY_TILES = SPLITS * STEPS * STEP / 8, COUNT = BIAS_BY_QUERY ? 4 : 2;
+    Pack<float, COUNT> biases[TILES][STEP / 8];
+#pragma unroll
+    for (int i = 0; i < TILES * STEP / 8; i++) {
+      const int m = i % TILES, n = i / TILES;
+      const int64 row = BIAS_BY_QUERY ? (int64)bias_plane * GROUPS * TILES + first_query / 16 + m : bias_plane;
+      const int64 tile = row * KEY_TILES + first_key / 8 + n;
+      biases[m][n] = load_if<COUNT>(HAS_BIAS, bias + (BIAS_BY_QUERY ? tile * WARP + lane : tile * 4 + t) * COUNT);
+    }
+
 #pragma unroll
     for (int m = 0; m < TILES; m++) {
       float scores[STEP / 8][4] = {};
@@ -84,23 +96,17 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP) KERNEL(
           const unsigned a[4] = {word(upper, i), word(lower, i), word(upper, i + 1), word(lower, i + 1)};
           multiply_add(Stored(), scores[n], a, word(keys[n], i), word(keys[n], i + 1));
         }
-
-        // The bias is padded with hidden keys. If it has rows, it is in the order of the lanes.
-        constexpr int KEY_TILES = SPLITS * STEPS * STEP / 8, COUNT = BIAS_BY_QUERY ? 4 : 2;
-        const int64 row = BIAS_BY_QUERY ? (int64)bias_plane * GROUPS * TILES + first_query / 16 + m : bias_plane;
-        const int64 tile = row * KEY_TILES + first_key / 8 + n;
-        const auto added = load_if<COUNT>(HAS_BIAS, bias + (BIAS_BY_QUERY ? tile * WARP + lane : tile * 4 + t) * COUNT);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
           const int key = first_key + 8 * n + 2 * t + i % 2, query = first_query + 16 * m + i / 2 * 8 + g;
-          const float term = added.at[i % COUNT];
+          const float term = biases[m][n].at[i % COUNT];
           const float score = term <= ABSORBING ? term : fma(scores[n][i], SCALE, term);
           scores[n][i] = (HAS_BIAS || is_key(key)) && (!CAUSAL || key <= query) ? score : HIDDEN;
         }
       }
 
 #pragma unroll
-      for (int half = 0; half < 2; half++) {
+      for (int half = 0; half < EIGHTS / TILES; half++) {
         const int r = 2 * m + half;
         float peak = peaks[r];
 #pragma unroll
@@ -153,13 +159,13 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP) KERNEL(
 
   if constexpr (SPLITS == 1) {
 #pragma unroll
-    for (int r = 0; r < 2 * TILES; r++) finish(r, partial_of(r));
+    for (int r = 0; r < EIGHTS; r++) finish(r, partial_of(r));
   } else {
-    __shared__ Partial partials[2 * TILES][SPLITS][WARP];
+    __shared__ Partial partials[EIGHTS][SPLITS][WARP];
 #pragma unroll
-    for (int r = 0; r < 2 * TILES; r++) partials[r][split][lane] = partial_of(r);
+    for (int r = 0; r < EIGHTS; r++) partials[r][split][lane] = partial_of(r);
     __syncthreads();
-    for (int r = split; r < 2 * TILES; r += SPLITS) {
+    for (int r = split; r < EIGHTS; r += SPLITS) {
       Partial whole = {LOWEST};
 #pragma unroll
       for (int s = 0; s < SPLITS; s++) whole.peak = fmax(whole.peak, partials[r][s][lane].peak);

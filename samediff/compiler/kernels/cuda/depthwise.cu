@@ -4,7 +4,7 @@
 typedef $result Result;
 constexpr bool IS_POOLED = $is_pooled;
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(
+extern "C" __global__ void __launch_bounds__(THREADS, $resident) KERNEL(
     $parameters) {
   const unsigned thread = blockIdx.x * THREADS + threadIdx.x, number = thread / PACKS;
   if (number >= TILES) return;
@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(
   const Tile tile(number, channel);
 
   $operands
-  auto before = [&](auto given, int e, bool exists) -> Wide {
+  auto before = [&]($given given, int e, bool exists) -> Wide {
     $before
   };
   auto after = [&](Wide total, int e) {

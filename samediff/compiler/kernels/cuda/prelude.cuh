@@ -109,6 +109,16 @@ __device__ inline float logistic(float x) {
 // As XLA's, these pass a NaN on.
 template <class T> __device__ inline T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> __device__ inline T minimum(T a, T b) { return a < b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+__device__ inline float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+  return a;
+}
+__device__ inline float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+  return a;
+}
+#endif
 template <class T> __device__ inline T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
 
 // As XLA's conversion, this saturates, and makes 0 of a NaN.

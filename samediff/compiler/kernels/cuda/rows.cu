@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(
     const bool is_real = ROWS % SEATS == 0 || first + SEAT < ROWS;
     const int64 row = is_real ? first + SEAT : ROWS - 1;
     $work
-    if (LANES > WARP && STEP < ROWS) __syncthreads();
+    if ($has_totals && LANES > WARP && STEP < ROWS) __syncthreads();
   } while (STEP < ROWS && (first += STEP) < ROWS);
 
   $finish

@@ -33,6 +33,7 @@ from samediff.ops.math.reductions import Mean
 
 _Readers = Mapping[SDVariable, Sequence[DynamicCustomOp | None]]
 _LONGEST_CHAIN = 8
+_RESIDENT_BLOCKS = 4  # on a core, which leaves a thread 128 registers
 
 
 class Depthwise(Region, _registered=False):
@@ -81,16 +82,18 @@ class DepthwiseKernel(RegionKernel, _registered=False):
             known: dict[Value, str] = {first: given}
             for value, x in zip(rest, others, strict=True):
                 known[value] = f"widen(of_{names[x]}{'.at[e]' * (_size(x) > 1)})"
-            return statements([last], known), known[last]
+            return statements([last], known, rounds=False), known[last]
 
-        stored, result = (C_TYPES[str(y.dtype)][0] for y in (conv.outputs[0], body.outputs[0]))
+        result = C_TYPES[str(body.outputs[0].dtype)][0]
         before, changed = chain(source, conv.args[0], "given")
-        after, finished = chain(conv.outputs[0], body.outputs[0], f"widen(narrow<{stored}>(total))")
+        after, finished = chain(conv.outputs[0], body.outputs[0], "total")
         outputs = [result, "Wide"][: len(body.outputs)]
         parameters = pointers("input", [C_TYPES[str(x.dtype)][0] for x in body.inputs])
         code = tiling.source(
             "depthwise.cu",
             result=result,
+            given=C_TYPES[str(source.dtype)][1],
+            resident=_RESIDENT_BLOCKS,
             is_pooled=len(outputs) > 1,
             parameters=",\n    ".join(parameters + pointers("output", outputs, are_read=False)),
             operands=operands,

@@ -11,8 +11,8 @@ from samediff.graph.types import concrete
 from samediff.ops.cnn.convolution import Conv
 
 THREADS = 128
-_MOST_TAPS, _LONGEST_STRIDE, _LONGEST_SIDE = 49, 4, 8
-_REGISTERS_FOR_TAPS, _WIDEST_PACK, _MOST_IN_A_ROW = 50, 4, 36
+_MOST_TAPS, _LONGEST_STRIDE, _LONGEST_SIDE = 49, 4, 7
+_MOST_TAPS_IN_PAIRS, _MOST_IN_A_ROW = 25, 36  # for which a thread has the registers
 _THREADS_PER_CORE = 320  # with fewer, a smaller tile gains more than its wider margin costs
 
 
@@ -55,8 +55,7 @@ class Tiling:
         images, rest = divmod(x[0], site.target.devices)
         if rest:
             raise Refusal("the devices do not divide the batch")
-        fitting = (n for n in (_WIDEST_PACK, 2) if n * math.prod(window) <= _REGISTERS_FOR_TAPS)
-        vec = math.gcd(x[-1], next(fitting, 1))
+        vec = math.gcd(x[-1], 2) if math.prod(window) <= _MOST_TAPS_IN_PAIRS else 1
         (height, width), stride = (1, *op.spatial(y))[-2:], (1, *op.stride)[-2:]
         window = (1, *window)[-2:]
 

@@ -13,8 +13,6 @@ from samediff.graph.evaluate import evaluate
 from samediff.graph.rewrite import Variables
 from samediff.graph.types import concrete
 
-MODE = 0
-
 
 def formulas(inputs: Variables, outputs: Variables) -> tuple[list[Value], list[Value]]:
     """A value for each of `inputs`, and `outputs` as formulas of those. Checks are left out."""
@@ -31,8 +29,11 @@ def formulas(inputs: Variables, outputs: Variables) -> tuple[list[Value], list[V
     return [known[x] for x in jaxpr.invars], translate(jaxpr, known)
 
 
-def statements(wanted: Sequence[Value], names: dict[Value, str]) -> list[str]:
-    """The lines that compute an element of each value from those in `names`, which they join."""
+def statements(wanted: Sequence[Value], names: dict[Value, str], rounds: bool = True) -> list[str]:
+    """The lines that compute an element of each value from those in `names`, which they join.
+
+    Unless it `rounds`, 16-bit values keep float32's precision, as they may in XLA's fusions.
+    """
     lines = []
     for value in in_order(wanted, names):
         operands = [names[each.value] for each in value.reads]
@@ -41,11 +42,7 @@ def statements(wanted: Sequence[Value], names: dict[Value, str]) -> list[str]:
         elif value.kind is Kind.FORMULA:
             names[value] = f"v{len(names)}"
             code = value.formula.format(*operands)
-            code = (
-                value.rounded(code)
-                if MODE == 0 or (MODE == 1 and value.formula == "({0})")
-                else code
-            )
+            code = value.rounded(code) if rounds else code
             lines.append(f"const {value.wide_type} {names[value]} = {code};")
         else:
             raise Refusal("an op holds an array of its own, or mixes its elements")

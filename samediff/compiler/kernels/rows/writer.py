@@ -12,10 +12,12 @@ from samediff.graph.rewrite import Variables
 from samediff.graph.subgraph import Subgraph
 
 _WARP = 32
+_UNROLLED = 1
 # Packs for each thread. Sums of columns take registers, so there a row gets more threads.
 _CHUNKS, _CHUNKS_WITH_SUMS = 3, 1
 _MOST_HELD, _MOST_LANES, _LANES_OF_A_LONG_ROW = 32, 512, 1024
-_THREADS, _THREADS_WITH_SUMS, _BLOCKS_PER_CORE = 128, 384, 2
+_THREADS, _THREADS_WITH_SUMS = 128, 384
+_BLOCKS_PER_CORE = {True: 2, False: 3}  # with totals of rows, and without
 _MOST_ARRAYS, _MOST_FORMULAS, _MOST_TOTALS = 32, 1000, 32
 
 
@@ -25,12 +27,15 @@ def write_rows(body: Subgraph, matrix: Matrix, rows: int, cores: int) -> tuple[s
     has_sums = Role.COLUMN in writer.output_roles
     lanes = lanes_for(matrix.packs, _CHUNKS_WITH_SUMS if has_sums else _CHUNKS)
     lanes = lanes if _is_held(matrix, lanes) else _LANES_OF_A_LONG_ROW
+    if not writer.has_totals and matrix.packs <= _MOST_LANES:
+        lanes = matrix.packs  # they never meet, so they need not fill warps
     seats = max(1, (_THREADS_WITH_SUMS if has_sums else _THREADS) // lanes)
     blocks = math.ceil(rows / seats)
-    blocks = min(blocks, _BLOCKS_PER_CORE * cores) if has_sums else blocks
+    blocks = min(blocks, _BLOCKS_PER_CORE[writer.has_totals] * cores) if has_sums else blocks
     source = row_helpers(matrix, rows, lanes, seats) + filled(
         "rows.cu",
         blocks=blocks,
+        has_totals=writer.has_totals,
         parameters=",\n    ".join(writer.parameters),
         setup=writer.setup,
         work=writer.work,
@@ -41,7 +46,12 @@ def write_rows(body: Subgraph, matrix: Matrix, rows: int, cores: int) -> tuple[s
 
 def row_helpers(matrix: Matrix, rows: int, lanes: int, seats: int) -> str:
     """What the lines of a `RowWriter` call."""
-    sizes = {"width": matrix.width, "vec": matrix.width // matrix.packs, "lanes": lanes}
+    sizes = {
+        "width": matrix.width,
+        "vec": matrix.width // matrix.packs,
+        "lanes": lanes,
+        "unrolled": _UNROLLED,
+    }
     return filled("rows.cuh", rows=rows, seats=seats, is_held=_is_held(matrix, lanes), **sizes)
 
 
@@ -72,6 +82,7 @@ class RowWriter:
         if arrays > _MOST_ARRAYS or len(self.values) > _MOST_FORMULAS or totals[_MOST_TOTALS:]:
             raise Refusal("too much work would share one pass")
 
+        self.has_totals = bool(totals)
         self.setup: list[str] = []
         self.work: list[str] = []
         self.finish: list[str] = []
