@@ -97,16 +97,9 @@ EVALUATION: Sequence[Stage] = (_pad, FUSE, _ARRANGE, *_FINISH)
 
 def serving(dtype: DType) -> Sequence[Stage]:
     """An engine's stages. Its constants fold along with its weights, and so not here."""
-    split = passes("split_products")
-    return (
-        FUSE,
-        _ARRANGE,
-        split,
-        precision(dtype),
-        _SCHEDULE,
-        selection(in_engine=True),
-        _LEFTOVERS,
-    )
+    split, turn = passes("split_products"), passes("weights_by_output")
+    finish = _SCHEDULE, turn, selection(in_engine=True), _LEFTOVERS
+    return FUSE, _ARRANGE, split, precision(dtype), *finish
 
 
 def training(dtype: DType, differentiate: Stage) -> Sequence[Stage]:

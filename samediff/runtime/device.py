@@ -3,6 +3,7 @@
 import functools
 import os
 import warnings
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -78,3 +79,14 @@ def start_cudnn() -> Future[None]:
     started = pool.submit(convolve)
     pool.shutdown(wait=False)
     return started
+
+
+def on_this_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, for another thread to run on the calling one's default device."""
+    device = current_device()
+
+    def run(*arguments: Any) -> Any:
+        with jax.default_device(device):
+            return function(*arguments)
+
+    return run

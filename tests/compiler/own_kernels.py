@@ -22,6 +22,7 @@ SPECIALS = st.sampled_from([None, None, np.nan, np.inf, -np.inf])
 def at_any_size():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(grouping, "FEWEST_ELEMENTS", 1)
+        patch.setattr(grouping, "FEWEST_IN_ENGINES", 1)
         yield
 
 

@@ -253,8 +253,9 @@ def test_the_inspector_begins_with_what_was_fused_and_what_was_not(sd):
     )
     with compiling_for(flash_target()):
         text = str(sd.build_engine([sd.nn.layer_norm(y)], precision="float16").inspect())
-    assert text.splitlines()[:4] == [
+    assert text.splitlines()[:5] == [
         "Fused: 1 × attention, 1 × norm.",
+        "1 × norm or sum runs on a kernel generated for the rows.",
         "1 × attention runs on cuDNN (causal).",
         "  Not on our kernel for short attention: the attention is too large for it.",
         "Not fused as attention: the softmax 'weights', as the tanh node 'cap' stands between the "

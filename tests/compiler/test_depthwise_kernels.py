@@ -1,12 +1,14 @@
 """Depthwise convolution and its gradients as kernels of our own."""
 
 import numpy as np
+import optax
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samediff import SameDiff
+from samediff import SameDiff, TrainingConfig
+from samediff.graph.traversal import nested_ops
 from samediff.ops.cnn.windows import PADDING_MODES
 from tests.compiler.host_cuda import checking_launches
 from tests.compiler.own_kernels import DTYPES, SPECIALS, array, check, with_gradients
@@ -95,3 +97,17 @@ def test_others_stay_on_cudnn_and_say_why(sd, window, dilation):
     (choice,) = compiled.job.choices
     assert choice.implementation == "XLA" and "49 taps" in choice.refusals[0]
     np.testing.assert_allclose(found, expected, 1e-5, 1e-5)
+
+
+def train_block(**settings):
+    """Three losses of a block like ConvNeXt's, and the kernels of its step."""
+    sd, data = SameDiff(seed=0), normal(4, 6, 5, 5).astype("float32")
+    x = sd.placeholder("x", ("batch", 6, 5, 5))
+    h = sd.cnn.depthwise_conv(x, array(sd, 6, 1, 3, 3), array(sd, 6), padding=1)
+    h = sd.nn.layer_norm(h.transpose(0, 2, 3, 1), array(sd, 6), array(sd, 6))
+    sd.set_loss_variables(((sd.layers.dense(h, 6).transpose(0, 3, 1, 2) - x) ** 2).mean())
+    sd.set_training_config(TrainingConfig(optax.sgd(0.1), **settings))
+    losses = [float(sd.train_step({"x": data})) for _ in range(3)]
+    step = sd._trainer.program_for(sd._trainer.objective(), [data])
+    names = {op.op_name for op in nested_ops(step.compilation.outputs)}
+    return losses, sorted(name for name in names if name.endswith("_kernel"))

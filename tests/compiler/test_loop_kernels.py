@@ -151,7 +151,11 @@ def test_the_benchmarks_loops_at_full_size_are_kernels(monkeypatch, name):
     inputs = [x for x in seen[0].sd.variables() if x.kind.name == "PLACEHOLDER"]
     with compiling_for(H100):
         compiled = compilation(seen, {x: np.zeros(x.shape, x.dtype) for x in inputs})
-    chosen = [each.implementation.startswith(KERNEL) for each in compiled.job.choices]
+    chosen = [
+        each.implementation.startswith(KERNEL)
+        for each in compiled.job.choices
+        if each.op_name == "scan"
+    ]
     assert chosen == [True] * (2 if name in ("lorenz", "gru") else 1)
 
 

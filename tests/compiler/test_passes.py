@@ -15,7 +15,7 @@ from samediff.graph.rules import is_product
 from samediff.graph.traversal import nested_ops
 from samediff.ops.cnn.windows import PADDING_MODES
 from tests.compiler.support import normal, op_names, optimised_ops
-from tests.targets import T4, compiling_for
+from tests.targets import T4, compiling_for, flash_target
 
 
 @pytest.fixture
@@ -253,7 +253,33 @@ def test_a_large_packed_projection_is_three_products(batch, products):
     y, feeds = sd.nn.softmax(q @ k.transpose(0, 1, 3, 2)) @ v, {"x": normal(*x.shape)}
     engine = sd.build_engine([y])
     names = [op.op_name for op in nested_ops(engine._router.variants()[0].compilation.outputs)]
-    assert names.count("matmul") == products
+    assert names.count("matmul") + names.count("vector_kernel") == products
     sd.compiler_options = CompilerOptions(disabled_passes=PASS_NAMES)
     found = engine.create_execution_context().execute(feeds)[y.name]
     np.testing.assert_allclose(found, y.eval(feeds), atol=1e-4)
+
+
+def test_a_model_that_goes_channels_last_and_back_by_itself_is_not_transposed(sd):
+    x = h = sd.var("x", normal(2, 4, 5, 5))
+    for _ in range(2):
+        mixed = sd.layers.dense(sd.layers.conv(h, 4, 3, padding=1).transpose(0, 2, 3, 1), 4)
+        h = h + mixed.transpose(0, 3, 1, 2) * sd.constant(normal(4, 1, 1), dtype="float32")
+    moved = [op for op in optimised_ops([h]) if op.op_name == "transpose"]
+    assert len([op for op in moved if op.args[0].shape[0] == x.shape[0]]) == 2  # in, and out
+    found, sd.compiler_options = h.eval(), CompilerOptions(disabled_passes=PASS_NAMES)
+    np.testing.assert_allclose(found, h.eval(), 1e-4, 1e-5)
+
+
+def test_all_sizes_of_an_engine_share_one_copy_of_a_matrix():
+    sd = SameDiff(dtype="float16")
+    x = sd.placeholder("x", ("rows", 24))
+    y = sd.nn.gelu_tanh(sd.layers.dense(x, 16))
+    data = [normal(rows, 24).astype("float16") for rows in (1, 300)]
+    expected = [y.eval({"x": each}) for each in data]
+    with compiling_for(flash_target()):
+        engine = sd.build_engine([y], [{"x": [(1, 24), (1, 24), (300, 24)]}], refittable=True)
+        found = [engine.create_execution_context().execute({"x": each})[y.name] for each in data]
+    assert [
+        each.shape for each in engine._router.weights._on_device.values() if each.ndim == 2
+    ] == [(16, 24)]
+    np.testing.assert_allclose(np.concatenate(found), np.concatenate(expected), atol=5e-3)

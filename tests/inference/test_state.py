@@ -234,3 +234,12 @@ def test_an_offset_and_lengths_are_masks(sd):
     assert_allclose(y.eval(), expected, atol=1e-6)
     with pytest.raises(SameDiffError, match="causal=True"):
         sd.nn.dot_product_attention(q, k, v, query_offset=1)
+
+
+def test_queued_runs_go_on_from_the_old_state_after_one_that_fails():
+    context = counter().create_execution_context()
+    first, failing, last = (context.enqueue({"i": i}) for i in (0, 7, 2))
+    assert (first.result()["before"], last.result()["before"]) == (10, 11)
+    with pytest.raises(SameDiffError, match="7"):
+        failing.result()
+    assert context.get_state("total") == 14

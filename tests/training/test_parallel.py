@@ -43,6 +43,14 @@ def test_a_loops_kernel_runs_on_each_shard(start_worker):
 
 
 @pytest.mark.slow
+def test_kernels_for_norms_and_depthwise_convolutions_run_on_each_shard(start_worker):
+    (plain, _), *others = result_of(start_worker("sharded_blocks", devices=2))
+    for losses, kernels in others:
+        assert kernels == ["depthwise_gradient_kernel", "depthwise_kernel", "row_kernel"]
+        np.testing.assert_allclose(losses, plain, rtol=1e-5)
+
+
+@pytest.mark.slow
 def test_two_processes_agree_with_one_device(start_worker, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -74,6 +74,17 @@ def sharded_loops():
         return [train_gru(data_parallel=count) for count in (1, 2, 4)]
 
 
+def sharded_blocks():
+    from tests.compiler.host_cuda import running_kernels
+    from tests.compiler.own_kernels import at_any_size
+    from tests.compiler.test_depthwise_kernels import train_block
+
+    with at_any_size():
+        plain = train_block()
+        with running_kernels(cores=1):
+            return [plain, *(train_block(data_parallel=count) for count in (1, 2))]
+
+
 def processes(folder, port, index):
     address = f"127.0.0.1:{port}"
     # JAX has no option for where collectives listen, and would use the machine's public address.

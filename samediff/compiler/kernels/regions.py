@@ -112,12 +112,12 @@ class RegionKernel(OwnKernel, Region, _registered=False):
 
 
 def is_translatable(op: DynamicCustomOp) -> bool:
-    """Whether it is our own op, on types that generated code has, and no constant."""
+    """Whether it is our own op, on types that generated code has, and free to move."""
     has_types = all(str(x.dtype) in C_TYPES for x in (*op.args, *op.outputs))
-    return has_types and is_built_in(type(op)) and not op.outputs[0]._static
+    return has_types and is_built_in(type(op)) and not op.pinned
 
 
 def unfolded(outputs: Variables, site: Site) -> set[SDVariable]:
     """The values that every run computes. A kernel would keep the others from folding."""
     fed = (x for x in leaves(outputs) if not site.in_engine or x.kind is VariableType.PLACEHOLDER)
-    return dependents(sorted_ops(outputs), fed)
+    return {x for x in dependents(sorted_ops(outputs), fed) if not x._static}

@@ -35,8 +35,8 @@ _MOST_KEYS_FOR_ONE_QUERY = 2048
 _FEW_KEYS = 64
 
 _WARP, _TILE = 32, 16
-_WARPS_PER_CORE, _WARPS_IN_A_BLOCK, _MOST_SPLITS = 16, 4, 16
-_FEATURES_IN_A_STEP, _MOST_SHARED_FEATURES, _STEPS_UNROLLED = 4096, 8192, 1
+_WARPS_PER_CORE, _WARPS_IN_A_BLOCK, _MOST_SPLITS = 16, 4, 8
+_FEATURES_IN_A_STEP, _MOST_SHARED_FEATURES, _STEPS_UNROLLED = 4096, 512, 4
 _DEEPEST_MASK = 4
 
 
@@ -53,11 +53,9 @@ class _Shares(NamedTuple):
         """Two tiles halve the reading of keys, once there is a block for each core anyway."""
         tiles = 2 if queries > _TILE and size <= 64 and heads * queries >= 2 * _TILE * cores else 1
         tasks, spans = heads * math.ceil(queries / (_TILE * tiles)), math.ceil(keys / _TILE)
-        rows = tiles * _TILE if queries > _TILE // 2 else _TILE // 2
-        most = min(_MOST_SPLITS, _MOST_SHARED_FEATURES // (rows * size))
+        most = min(_MOST_SPLITS, _MOST_SHARED_FEATURES // (tiles * size))
         each = math.ceil(spans / max(1, min(most, _WARPS_PER_CORE * cores // tasks)))
-        in_a_step = _FEATURES_IN_A_STEP // (2 if spans > 8 * each else 1)  # as the registers allow
-        steps = math.ceil(each * _TILE * size / in_a_step)
+        steps = math.ceil(each * _TILE * size / _FEATURES_IN_A_STEP)
         each = math.ceil(each / steps)
         return cls(tiles, math.ceil(spans / (each * steps)), each * _TILE, steps)
 

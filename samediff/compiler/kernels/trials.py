@@ -21,11 +21,11 @@ from samediff.compiler.kernels.kernel import Refusal
 from samediff.errors import first_line
 from samediff.graph import DynamicCustomOp, SDVariable, known_value
 from samediff.graph.abstract import as_outputs
-from samediff.graph.device import current_device
 from samediff.graph.effects import Effects, collecting
 from samediff.graph.rewrite import same_variables
 from samediff.graph.types import BOOL, FLOATS, byte_count, concrete
 from samediff.runtime import disk_cache
+from samediff.runtime.device import on_this_device
 
 logger = logging.getLogger("samediff")
 
@@ -35,6 +35,8 @@ FEWEST_BYTES = 16 << 20
 _TRIPS, _ROUNDS, _MOST_ROUNDS = 20, 3, 15
 _CLEARLY = 1.1  # times as long; a closer race would go by the noise
 _COMPARED, _TOLERANCE = 2**16, 0.03  # elements of each result, and of their norm
+
+_SEED = np.uint32(1)  # an argument, or XLA would make the examples as it compiles
 
 _Lowering = Callable[..., Any]
 
@@ -71,9 +73,9 @@ class Trials:
     def hold(self) -> bool:
         """Tries those that wait, and tells whether all passed."""
         waiting, self._waiting = self._waiting, {}
-        device = current_device()
+        prepare = on_this_device(_prepare)
         with ThreadPoolExecutor() as pool:
-            prepared = {key: pool.submit(_prepare, each, device) for key, each in waiting.items()}
+            prepared = {key: pool.submit(prepare, each) for key, each in waiting.items()}
         for key, future in prepared.items():
             verdict = None
             try:
@@ -89,21 +91,21 @@ class Trials:
         return not any(self._objections[key] for key in waiting)
 
 
-def _prepare(entry: _Entry, device: Any) -> list[Any]:
+def _prepare(entry: _Entry) -> list[Any]:
     """Programs for the kernel, for its rival, and for the results that the kernel should give."""
     kernel, rival = entry
     to_ptx(kernel.launch)
     if rival is None:
         return []
     runs = [
-        _repeated(kernel.lower, kernel.args, device),
-        _repeated(rival.lower, rival.args, device),
+        _repeated(kernel.lower, kernel.args),
+        _repeated(rival.lower, rival.args),
     ]
     is_alike = same_variables(kernel.args, rival.args)
-    return [*runs, runs[1] if is_alike else _repeated(kernel.stand_in, kernel.args, device)]
+    return [*runs, runs[1] if is_alike else _repeated(kernel.stand_in, kernel.args)]
 
 
-def _repeated(lower: _Lowering, args: Sequence[SDVariable], device: Any) -> Any:
+def _repeated(lower: _Lowering, args: Sequence[SDVariable]) -> Any:
     """A program that runs `lower` in a loop, and gives a sample of its results."""
 
     def trip(state: Any, _: None) -> Any:
@@ -118,12 +120,11 @@ def _repeated(lower: _Lowering, args: Sequence[SDVariable], device: Any) -> Any:
         return [y.ravel()[:: y.size // _COMPARED | 1].astype(jnp.float32) for y in results]
 
     with (
-        jax.default_device(device),
         jax.enable_x64(True),
         jax.numpy_rank_promotion("allow"),
         collecting(Effects()),
     ):
-        return jax.jit(program).lower(np.uint32(1)).compile()
+        return jax.jit(program).lower(_SEED).compile()
 
 
 def _example(x: SDVariable, seed: jax.Array) -> jax.Array:
@@ -141,26 +142,26 @@ def _example(x: SDVariable, seed: jax.Array) -> jax.Array:
 
 def _race(entry: _Entry, own: Any, rival: Any, reference: Any) -> str | None:
     """Why the kernel lost, if it did. None if the machine was too busy to tell."""
-    seed = np.uint32(1)
-    for found, expected in zip(*jax.device_get([own(seed), reference(seed)]), strict=True):
+    for found, expected in zip(*jax.device_get([own(_SEED), reference(_SEED)]), strict=True):
         counts = np.isfinite(expected) & (np.abs(expected) < 1e18)
         error, size = map(np.linalg.norm, (found[counts] - expected[counts], expected[counts]))
         if not error <= _TOLERANCE * size:
             logger.warning("%s is not used, as it differs from XLA.", entry.kernel.title)
             return f"in a trial its result differed from XLA's by {error / size:.0%}"
 
-    def microseconds(run: Any) -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(run(seed))
-        return (time.perf_counter() - start) / _TRIPS * 1e6
-
     # Other work on the machine only ever adds time, so the least counts, and a loss must last.
     times: list[tuple[float, float]] = []
     while len(times) < _MOST_ROUNDS:
-        times += [(microseconds(own), microseconds(rival)) for _ in range(_ROUNDS)]
+        times += [(_microseconds(own), _microseconds(rival)) for _ in range(_ROUNDS)]
         ours, theirs = np.min(times, 0)
         logger.info("%s took %.0f µs, and its rival %.0f", entry.kernel.launch.name, ours, theirs)
         if ours <= _CLEARLY * theirs:
             return ""
     is_quiet = (np.median(times, 0) < _CLEARLY * np.min(times, 0)).all()
     return f"it took {ours:.0f} µs against {theirs:.0f}" if is_quiet else None
+
+
+def _microseconds(run: Any) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(run(_SEED))
+    return (time.perf_counter() - start) / _TRIPS * 1e6

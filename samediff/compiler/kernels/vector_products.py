@@ -16,17 +16,15 @@ from samediff.compiler.kernels.formulas.statements import formulas, pointers, st
 from samediff.compiler.kernels.formulas.values import C_TYPES
 from samediff.compiler.kernels.kernel import Site
 from samediff.compiler.kernels.regions import Region, RegionKernel, is_translatable, unfolded
-from samediff.compiler.kernels.rows.matrix import Matrix, Role, only_reshapes
+from samediff.compiler.kernels.rows.matrix import Matrix, Per, only_reshapes
 from samediff.compiler.kernels.rows.writer import RowWriter, lanes_for, row_helpers
+from samediff.compiler.passes.weights import MatMulByOutput
 from samediff.graph import DynamicCustomOp, SDVariable
-from samediff.graph.context import deriving
 from samediff.graph.rewrite import Variables, redirected
 from samediff.graph.traversal import consumers, leaves, sorted_ops
 from samediff.graph.types import FLOATS, byte_count, concrete
 from samediff.ops.array.joining import Split
-from samediff.ops.array.shapes import Transpose
 from samediff.ops.elementwise import Elementwise
-from samediff.ops.linalg.products import MatMul
 
 _Readers = Mapping[SDVariable, Sequence[DynamicCustomOp | None]]
 
@@ -38,7 +36,7 @@ _MOST_NEIGHBOURS = 12
 
 
 class VectorProduct(Region, _registered=False):
-    """One product, by weights that it gets transposed."""
+    """One product, and the work that only it needs or that only needs it."""
 
     op_name = "product with few rows"
 
@@ -52,36 +50,21 @@ class VectorKernel(RegionKernel, _registered=False):
 
     @classmethod
     def gather(cls, outputs: Variables, site: Site) -> Variables:
-        live = unfolded(outputs, site)
-
-        def products(ys: Variables) -> list[DynamicCustomOp]:
-            return [op for op in sorted_ops(ys) if _has_few_rows(op)]
-
-        turned = {
-            op.outputs[0]: _on_transposed_weights(op)
-            for op in products(outputs)
-            if op.args[0] in live and op.args[1] not in live
-        }
-        if not turned:
-            return outputs
-        outputs = redirected(outputs, turned)
-        readers, live = consumers(outputs), unfolded(outputs, site)
+        readers, free = consumers(outputs), unfolded(outputs, site)
         redirect: dict[SDVariable, SDVariable] = {}
-        free = set(live)  # not yet in a region
-        for op in products(outputs):
-            if op.args[0] in live and op.args[1] not in live:
-                after, y = _work_after(op, readers, free)
-                ops = _work_before(op, readers, free) | after
-                free -= {result for each in ops for result in each.outputs}
-                redirect |= VectorProduct.around({*ops, *filter(None, [op.args[1].op])}, [y])
+        for op in filter(_has_few_rows, sorted_ops(outputs)):
+            after, y = _work_after(op, readers, free)
+            ops = _work_before(op, readers, free) | after
+            free -= {result for each in ops for result in each.outputs}
+            redirect |= VectorProduct.around(ops, [y])
         return redirected(outputs, redirect)
 
     @classmethod
     def replacing(cls, op: VectorProduct, site: Site) -> Self:
         require_launches(site)
         body, (y,) = op.body, op.body.outputs
-        product = next(each for each in body.ops if isinstance(each, MatMul))
-        x, (weights,) = product.args[0], leaves(product.args[1:])
+        product = next(each for each in body.ops if isinstance(each, MatMulByOutput))
+        x, weights = product.args
         split = next((each for each in body.ops if isinstance(each, Split)), product)
         given, made = _matrix_of(x), _matrix_of(split.outputs[0])
         before = RowWriter(body.inputs, [x], given)
@@ -89,12 +72,12 @@ class VectorKernel(RegionKernel, _registered=False):
         others = [each for each in leaves([y], {*split.outputs}) if each.op is None]
         values, (result,) = formulas([*split.outputs, *others], [y])
         names = {value: f"totals[{i}]" for i, value in enumerate(values[: len(split.outputs)])}
-        places = {Role.CELL: "row * OUTPUTS + output", Role.COLUMN: "output", Role.ROW: "row"}
+        places = {Per.CELL: "row * OUTPUTS + output", Per.COLUMN: "output", Per.ROW: "row"}
         numbers, operands = {each: i for i, each in enumerate(body.inputs)}, []
         for value, each in zip(values[len(names) :], others, strict=True):
             names[value], place = (
                 f"operand{numbers[each]}",
-                places.get(made.role(each) or Role.ALL, 0),
+                places.get(made.role(each) or Per.MATRIX, 0),
             )
             operands.append(f"const auto {names[value]} = widen(input{numbers[each]}[{place}]);")
         after = statements([result], names)
@@ -131,7 +114,7 @@ def _matrix_of(x: SDVariable) -> Matrix:
 
 
 def _has_few_rows(op: DynamicCustomOp) -> bool:
-    if not isinstance(op, MatMul) or op.args[1].ndim != 2 or not is_translatable(op):
+    if not isinstance(op, MatMulByOutput) or not is_translatable(op):
         return False
     (x, weights), rows = op.args, _matrix_of(op.args[0]).rows
     is_small = (
@@ -140,16 +123,6 @@ def _has_few_rows(op: DynamicCustomOp) -> bool:
     )
     fits = x.dtype in FLOATS and min(concrete(weights.shape)) > 1 and x.dtype == op.outputs[0].dtype
     return fits and (rows == 1 or is_small) and byte_count(x) <= rows * _LONGEST_VECTOR_BYTES
-
-
-def _on_transposed_weights(op: DynamicCustomOp) -> SDVariable:
-    """The product, by the transpose of a transpose; the region takes in the second."""
-    x, weights = op.args
-    with deriving(op.sd, op.name, op.location):
-        turned = Transpose.of(weights, axes=(1, 0))
-        assert turned.op is not None
-        (turned,) = turned.op.simplify() or [turned]
-        return op.rebuilt([x, Transpose.of(turned, axes=(1, 0))]).outputs[0]
 
 
 def _work_before(
@@ -191,7 +164,7 @@ def _work_after(
             break
         matrix = _matrix_of(steps[0].outputs[0] if steps[0] and steps[1:] else y)
         result = reader.outputs[0]
-        if not matrix.admits(reader) or matrix.role(result) is not Role.CELL or result not in free:
+        if not matrix.admits(reader) or matrix.role(result) is not Per.CELL or result not in free:
             break
         ops.update(filter(None, steps))
         y = result

@@ -23,6 +23,7 @@ from samediff.compiler.passes.products import merge_products, split_products
 from samediff.compiler.passes.strides import fold_strides
 from samediff.compiler.passes.sums import split_column_sums
 from samediff.compiler.passes.unrolling import unroll_loops
+from samediff.compiler.passes.weights import weights_by_output
 from samediff.compiler.program import simplify
 from samediff.compiler.target import Target
 from samediff.errors import SameDiffError
@@ -85,6 +86,7 @@ _OCCASIONAL: dict[str, TargetedPass] = {
     # XLA cannot split over devices what this makes.
     "split_column_sums": _where(lambda t: t.is_cuda and t.mesh is None, split_column_sums),
     "gelu_in_products": _on_cuda(gelu_in_products),
+    "weights_by_output": _on_cuda(weights_by_output),
     "fold_constants": _always(fold_constants),
 }
 PASSES = CLEANUP | FUSIONS | LAYOUT | SCHEDULE | _OCCASIONAL

@@ -5,7 +5,7 @@ constexpr int WIDTH = $width, VEC = $vec, LANES = $lanes;
 constexpr int SEATS = $seats;  // a block has a row in each
 constexpr int THREADS = SEATS * LANES, CHUNKS = parts(WIDTH, LANES * VEC);
 constexpr bool IS_HELD = $is_held;  // in registers; a longer row comes from the cache in each pass
-constexpr int UNROLLED = IS_HELD ? CHUNKS : $unrolled;
+constexpr int UNROLLED = IS_HELD ? CHUNKS : 2;
 
 #define LANE int(threadIdx.x % LANES)
 #define SEAT int(threadIdx.x / LANES)

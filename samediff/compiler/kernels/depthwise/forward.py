@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from samediff.compiler.kernels.cuda.launch import require_launches
 from samediff.compiler.kernels.depthwise.tiling import THREADS, Tiling, is_depthwise
 from samediff.compiler.kernels.formulas.statements import formulas, pointers, statements
-from samediff.compiler.kernels.formulas.values import C_TYPES, Value
+from samediff.compiler.kernels.formulas.values import C_TYPES, KernelValue
 from samediff.compiler.kernels.kernel import Site
 from samediff.compiler.kernels.regions import Region, RegionKernel, is_translatable, unfolded
 from samediff.graph import DynamicCustomOp, SDVariable
@@ -79,7 +79,7 @@ class DepthwiseKernel(RegionKernel, _registered=False):
 
         def chain(start: SDVariable, end: SDVariable, given: str) -> tuple[list[str], str]:
             (first, *rest), (last,) = formulas([start, *others], [end])
-            known: dict[Value, str] = {first: given}
+            known: dict[KernelValue, str] = {first: given}
             for value, x in zip(rest, others, strict=True):
                 known[value] = f"widen(of_{names[x]}{'.at[e]' * (_size(x) > 1)})"
             return statements([last], known, rounds=False), known[last]

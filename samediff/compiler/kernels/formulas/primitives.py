@@ -12,8 +12,8 @@ from jax.extend.core import Jaxpr, Var
 
 from samediff.compiler.kernels.formulas.values import (
     AxisIndex,
+    KernelValue,
     Kind,
-    Value,
     along,
     c_number,
     joined,
@@ -71,18 +71,18 @@ _CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "pjit")
 _IDENTITIES = ("copy", "optimization_barrier", "stop_gradient")
 
 # A rule takes the type of the first result, the operands, and the primitive's parameters.
-_RULES: dict[str, Callable[..., Value | list[Value]]] = {}
+_RULES: dict[str, Callable[..., KernelValue | list[KernelValue]]] = {}
 
 
-def translate(jaxpr: Jaxpr, known: dict[Any, Value]) -> list[Value]:
+def translate(jaxpr: Jaxpr, known: dict[Any, KernelValue]) -> list[KernelValue]:
     """The formulas of its outputs, from the values of its inputs."""
 
-    def value_of(x: Any) -> Value:
+    def value_of(x: Any) -> KernelValue:
         return known[x] if isinstance(x, Var) else _scalar(x.val, x.aval.dtype)
 
     for equation in jaxpr.eqns:
         name, args = equation.primitive.name, list(map(value_of, equation.invars))
-        results: Value | list[Value]
+        results: KernelValue | list[KernelValue]
         if name in _CALLS:
             called = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
             inner = dict(zip(called.jaxpr.invars, args, strict=True))
@@ -103,13 +103,13 @@ def translate(jaxpr: Jaxpr, known: dict[Any, Value]) -> list[Value]:
     return list(map(value_of, jaxpr.outvars))
 
 
-def _scalar(x: Any, dtype: Any) -> Value:
+def _scalar(x: Any, dtype: Any) -> KernelValue:
     if np.ndim(x):
         raise Refusal("an op holds an array of its own")
     return number(np.asarray(x).item(), dtype)
 
 
-def _formula(name: str, args: Sequence[Value]) -> str:
+def _formula(name: str, args: Sequence[KernelValue]) -> str:
     are_floats = all(x.dtype in FLOATS for x in args)
     if name in _ARITHMETIC:
         formula = _ARITHMETIC[name]  # integers wrap around, which C++ promises only without a sign
@@ -120,18 +120,18 @@ def _formula(name: str, args: Sequence[Value]) -> str:
     raise Refusal(f"the body holds JAX's {name!r}{operands}")
 
 
-def _each_element(like: Any, formula: str, *args: Value) -> Value:
-    return Value(Kind.FORMULA, like.shape, like.dtype, list(map(read, args)), formula)
+def _each_element(like: Any, formula: str, *args: KernelValue) -> KernelValue:
+    return KernelValue(Kind.FORMULA, like.shape, like.dtype, list(map(read, args)), formula)
 
 
-def _reduction(name: str, like: Any, x: Value, axes: Sequence[int]) -> Value:
+def _reduction(name: str, like: Any, x: KernelValue, axes: Sequence[int]) -> KernelValue:
     step, start = _REDUCTIONS[name]
     if x.dtype.kind == "i" and name in ("reduce_and", "reduce_max", "reduce_min"):
         limits = jnp.iinfo(x.dtype)
         start = {"and": -1, "max": limits.min, "min": limits.max}[step]
     order = [a for a in range(len(x.shape)) if a not in axes] + list(axes)
     formula = _formula(step, [x])
-    return Value(
+    return KernelValue(
         Kind.FOLD,
         like.shape,
         like.dtype,
@@ -143,13 +143,15 @@ def _reduction(name: str, like: Any, x: Value, axes: Sequence[int]) -> Value:
     )
 
 
-def _rule(function: Callable[..., Value | list[Value]]) -> Callable[..., Any]:
+def _rule(function: Callable[..., KernelValue | list[KernelValue]]) -> Callable[..., Any]:
     _RULES[function.__name__.strip("_")] = function
     return function
 
 
 @_rule
-def _dot_general(like: Any, a: Value, b: Value, *, dimension_numbers: Any, **_: Any) -> Value:
+def _dot_general(
+    like: Any, a: KernelValue, b: KernelValue, *, dimension_numbers: Any, **_: Any
+) -> KernelValue:
     if (
         like.dtype not in FLOATS
         or not a.wide_type == b.wide_type == number(0, like.dtype).wide_type
@@ -164,15 +166,17 @@ def _dot_general(like: Any, a: Value, b: Value, *, dimension_numbers: Any, **_: 
         reads.append(read(x, axes))
     folded = tuple(a.shape[axis] for axis in summed[0])
     formula, merge = "fma({1}, {2}, {0})", _ARITHMETIC["add"]
-    return Value(Kind.FOLD, like.shape, like.dtype, reads, formula, 0, folded, "0", merge)
+    return KernelValue(Kind.FOLD, like.shape, like.dtype, reads, formula, 0, folded, "0", merge)
 
 
-def _first_extreme(reduction: str, like: Any, x: Value, *, axes: Sequence[int], **_: Any) -> Value:
+def _first_extreme(
+    reduction: str, like: Any, x: KernelValue, *, axes: Sequence[int], **_: Any
+) -> KernelValue:
     """The least index at which `x` is at its extreme, or is NaN."""
     (axis,) = axes
     extreme = _reduction(reduction, jax.ShapeDtypeStruct(like.shape, x.dtype), x, axes)
     others = [a for a in range(len(x.shape)) if a != axis]
-    index = Value(Kind.IOTA, x.shape, like.dtype, axis=axis)
+    index = KernelValue(Kind.IOTA, x.shape, like.dtype, axis=axis)
     formula = f"{{0}} == {{1}} || {{0}} != {{0}} ? {{2}} : {x.shape[axis]}"
     candidates = _each_element(index, formula, x, spread(extreme, x.shape, others), index)
     return _reduction("reduce_min", like, candidates, axes)
@@ -183,31 +187,31 @@ _RULES["argmin"] = functools.partial(_first_extreme, "reduce_min")
 
 
 @_rule
-def _convert_element_type(like: Any, x: Value, **_: Any) -> Value:
+def _convert_element_type(like: Any, x: KernelValue, **_: Any) -> KernelValue:
     if x.dtype in FLOATS and like.dtype.kind == "i":
         return _each_element(like, f"truncated<{number(0, like.dtype).wide_type}>({{0}})", x)
     return x if x.dtype == like.dtype else _each_element(like, "({0})", x)
 
 
 @_rule
-def _select_n(like: Any, which: Value, *cases: Value) -> Value:
+def _select_n(like: Any, which: KernelValue, *cases: KernelValue) -> KernelValue:
     if len(cases) != 2:
         raise Refusal(f"the body selects among {len(cases)} values at once")
     return _each_element(like, "{0} ? {2} : {1}", which, *cases)
 
 
 @_rule
-def _not(like: Any, x: Value) -> Value:
+def _not(like: Any, x: KernelValue) -> KernelValue:
     return _each_element(like, "!{0}" if x.dtype == BOOL else "~{0}", x)
 
 
 @_rule
-def _round(like: Any, x: Value, *, rounding_method: int) -> Value:
+def _round(like: Any, x: KernelValue, *, rounding_method: int) -> KernelValue:
     return _each_element(like, "rint({0})" if rounding_method else "round({0})", x)
 
 
 @_rule
-def _integer_pow(like: Any, x: Value, *, y: int) -> Value:
+def _integer_pow(like: Any, x: KernelValue, *, y: int) -> KernelValue:
     result = spread(number(1, x.dtype), x.shape, ())
     for bit in f"{abs(y):b}":
         result = _each_element(like, _formula("square", [x]), result)
@@ -216,68 +220,72 @@ def _integer_pow(like: Any, x: Value, *, y: int) -> Value:
 
 
 @_rule
-def _iota(like: Any, *, dimension: int, **_: Any) -> Value:
-    return Value(Kind.IOTA, like.shape, like.dtype, axis=dimension)
+def _iota(like: Any, *, dimension: int, **_: Any) -> KernelValue:
+    return KernelValue(Kind.IOTA, like.shape, like.dtype, axis=dimension)
 
 
 @_rule
-def _broadcast_in_dim(like: Any, x: Value, *, broadcast_dimensions: Any, **_: Any) -> Value:
+def _broadcast_in_dim(
+    like: Any, x: KernelValue, *, broadcast_dimensions: Any, **_: Any
+) -> KernelValue:
     return spread(x, like.shape, broadcast_dimensions)
 
 
 @_rule
-def _transpose(like: Any, x: Value, *, permutation: Sequence[int]) -> Value:
+def _transpose(like: Any, x: KernelValue, *, permutation: Sequence[int]) -> KernelValue:
     return spread(x, like.shape, np.argsort(permutation).tolist())
 
 
 @_rule
-def _reshape(like: Any, x: Value, *, dimensions: Sequence[int] | None, **_: Any) -> Value:
+def _reshape(
+    like: Any, x: KernelValue, *, dimensions: Sequence[int] | None, **_: Any
+) -> KernelValue:
     if dimensions is not None:
         x = spread(x, [x.shape[a] for a in dimensions], np.argsort(dimensions).tolist())
     return reshaped(x, like.shape)
 
 
 @_rule
-def _squeeze(like: Any, x: Value, **_: Any) -> Value:
+def _squeeze(like: Any, x: KernelValue, **_: Any) -> KernelValue:
     return reshaped(x, like.shape)
 
 
 @_rule
-def _slice(like: Any, x: Value, *, start_indices: Any, strides: Any, **_: Any) -> Value:
+def _slice(like: Any, x: KernelValue, *, start_indices: Any, strides: Any, **_: Any) -> KernelValue:
     steps = strides or [1] * len(x.shape)
     return view(x, like.shape, list(map(along, itertools.count(), steps, start_indices)))
 
 
 @_rule
-def _rev(like: Any, x: Value, *, dimensions: Sequence[int]) -> Value:
+def _rev(like: Any, x: KernelValue, *, dimensions: Sequence[int]) -> KernelValue:
     indices = [along(a, -1, n - 1) if a in dimensions else along(a) for a, n in enumerate(x.shape)]
     return view(x, x.shape, indices)
 
 
 @_rule
-def _split(like: Any, x: Value, *, sizes: Sequence[int], axis: int) -> list[Value]:
+def _split(like: Any, x: KernelValue, *, sizes: Sequence[int], axis: int) -> list[KernelValue]:
     starts = itertools.accumulate(map(int, sizes), initial=0)
     return [_part(x, axis, start, int(size)) for size, start in zip(sizes, starts, strict=False)]
 
 
 @_rule
-def _unstack(like: Any, x: Value, *, axis: int) -> list[Value]:
+def _unstack(like: Any, x: KernelValue, *, axis: int) -> list[KernelValue]:
     return [reshaped(_part(x, axis, i, 1), like.shape) for i in range(x.shape[axis])]
 
 
 @_rule
-def _concatenate(like: Any, *parts: Value, dimension: int) -> Value:
+def _concatenate(like: Any, *parts: KernelValue, dimension: int) -> KernelValue:
     return joined(parts, dimension)
 
 
 @_rule
-def _stack(like: Any, *parts: Value, axis: int) -> Value:
+def _stack(like: Any, *parts: KernelValue, axis: int) -> KernelValue:
     return joined([reshaped(x, _with_size(like.shape, axis, 1)) for x in parts], axis)
 
 
 @_rule
-def _pad(like: Any, x: Value, fill: Value, *, padding_config: Any) -> Value:
-    def filler(size: int) -> list[Value]:
+def _pad(like: Any, x: KernelValue, fill: KernelValue, *, padding_config: Any) -> KernelValue:
+    def filler(size: int) -> list[KernelValue]:
         return [spread(fill, _with_size(x.shape, axis, size), ())] if size > 0 else []
 
     for axis, sizes in enumerate(padding_config):
@@ -293,7 +301,7 @@ def _pad(like: Any, x: Value, fill: Value, *, padding_config: Any) -> Value:
     return x
 
 
-def _part(x: Value, axis: int, start: int, size: int) -> Value:
+def _part(x: KernelValue, axis: int, start: int, size: int) -> KernelValue:
     indices: list[AxisIndex] = [along(a, offset=start * (a == axis)) for a in range(len(x.shape))]
     return view(x, _with_size(x.shape, axis, size), indices)
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from samediff.compiler.kernels.formulas.primitives import translate
-from samediff.compiler.kernels.formulas.values import Kind, Value, in_order
+from samediff.compiler.kernels.formulas.values import KernelValue, Kind, in_order
 from samediff.compiler.kernels.kernel import Refusal
 from samediff.graph.effects import Effects, collecting
 from samediff.graph.evaluate import evaluate
@@ -14,7 +14,7 @@ from samediff.graph.rewrite import Variables
 from samediff.graph.types import concrete
 
 
-def formulas(inputs: Variables, outputs: Variables) -> tuple[list[Value], list[Value]]:
+def formulas(inputs: Variables, outputs: Variables) -> tuple[list[KernelValue], list[KernelValue]]:
     """A value for each of `inputs`, and `outputs` as formulas of those. Checks are left out."""
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
@@ -25,11 +25,13 @@ def formulas(inputs: Variables, outputs: Variables) -> tuple[list[Value], list[V
     with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
         jaxpr = jax.make_jaxpr(run)(*types).jaxpr
     variables: list[Any] = [*jaxpr.invars, *jaxpr.constvars]
-    known = {x: Value(Kind.FIXED, x.aval.shape, x.aval.dtype) for x in variables}
+    known = {x: KernelValue(Kind.FIXED, x.aval.shape, x.aval.dtype) for x in variables}
     return [known[x] for x in jaxpr.invars], translate(jaxpr, known)
 
 
-def statements(wanted: Sequence[Value], names: dict[Value, str], rounds: bool = True) -> list[str]:
+def statements(
+    wanted: Sequence[KernelValue], names: dict[KernelValue, str], rounds: bool = True
+) -> list[str]:
     """The lines that compute an element of each value from those in `names`, which they join.
 
     Unless it `rounds`, 16-bit values keep float32's precision, as they may in XLA's fusions.

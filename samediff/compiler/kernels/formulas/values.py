@@ -49,12 +49,12 @@ class AxisIndex(NamedTuple):
 class Read(NamedTuple):
     """One element of another value."""
 
-    value: "Value"
+    value: "KernelValue"
     indices: tuple[AxisIndex, ...]
 
 
 @dataclass(eq=False)
-class Value:
+class KernelValue:
     """An array in a kernel.
 
     Attributes:
@@ -94,9 +94,9 @@ class Value:
         return code if is_exact else f"widen(narrow<{self.stored_type}, float>({code}))"
 
 
-def in_order(roots: Sequence[Value], ends: Container[Value] = ()) -> list[Value]:
+def in_order(roots: Sequence[KernelValue], ends: Container[KernelValue] = ()) -> list[KernelValue]:
     """All that `roots` read, each after its own reads. The `ends` are left out."""
-    done: dict[Value, None] = {}
+    done: dict[KernelValue, None] = {}
     stack = [root for root in reversed(roots) if root not in ends]
     while stack:
         sources = (each.value for each in stack[-1].reads)
@@ -112,23 +112,23 @@ def along(axis: int, stride: int = 1, offset: int = 0) -> AxisIndex:
     return AxisIndex(((axis, stride),), offset)
 
 
-def read(x: Value, axes: Sequence[int] | None = None) -> Read:
+def read(x: KernelValue, axes: Sequence[int] | None = None) -> Read:
     """`x` with its axes along those of the reader, and stretched where it has size 1."""
     pairs = zip(range(len(x.shape)) if axes is None else axes, x.shape, strict=True)
     return Read(x, tuple(along(axis) if size > 1 else AxisIndex() for axis, size in pairs))
 
 
-def view(x: Value, shape: Sequence[int], indices: Sequence[AxisIndex]) -> Value:
+def view(x: KernelValue, shape: Sequence[int], indices: Sequence[AxisIndex]) -> KernelValue:
     """An array of that shape, with the elements of `x` at `indices`."""
-    return Value(Kind.FORMULA, tuple(shape), x.dtype, [Read(x, tuple(indices))])
+    return KernelValue(Kind.FORMULA, tuple(shape), x.dtype, [Read(x, tuple(indices))])
 
 
-def spread(x: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
+def spread(x: KernelValue, shape: Sequence[int], axes: Sequence[int]) -> KernelValue:
     """`x` with its axes moved to `axes`, and repeated along the others."""
     return view(x, shape, read(x, axes).indices)
 
 
-def reshaped(x: Value, shape: Sequence[int]) -> Value:
+def reshaped(x: KernelValue, shape: Sequence[int]) -> KernelValue:
     """`x` in another shape. An axis that is neither split nor merged stays itself."""
     indices = [AxisIndex()] * len(x.shape)
     old, new = ([a for a, size in enumerate(dims) if size > 1] for dims in (x.shape, shape))
@@ -144,7 +144,7 @@ def reshaped(x: Value, shape: Sequence[int]) -> Value:
     return view(x, shape, indices)
 
 
-def joined(parts: Sequence[Value], axis: int) -> Value:
+def joined(parts: Sequence[KernelValue], axis: int) -> KernelValue:
     """The parts end to end."""
     reads, length = [], 0
     for part in parts:
@@ -153,12 +153,12 @@ def joined(parts: Sequence[Value], axis: int) -> Value:
         reads.append(Read(part, tuple(indices)))
         length += part.shape[axis]
     shape = (*parts[0].shape[:axis], length, *parts[0].shape[axis + 1 :])
-    return Value(Kind.JOIN, shape, parts[0].dtype, reads, axis=axis)
+    return KernelValue(Kind.JOIN, shape, parts[0].dtype, reads, axis=axis)
 
 
-def number(x: float, dtype: DType) -> Value:
+def number(x: float, dtype: DType) -> KernelValue:
     """A scalar that is written into the code."""
-    return Value(Kind.FORMULA, (), dtype, formula=c_number(x, dtype))
+    return KernelValue(Kind.FORMULA, (), dtype, formula=c_number(x, dtype))
 
 
 def c_number(x: float, dtype: DType) -> str:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from samediff.compiler.kernels.formulas.values import AxisIndex, Kind, Read, Value
+from samediff.compiler.kernels.formulas.values import AxisIndex, KernelValue, Kind, Read
 from samediff.compiler.kernels.kernel import Refusal
 
 # An index is a number if it is the same for every thread, and else C++ that needs no brackets.
@@ -28,9 +28,9 @@ class Elements:
     def __init__(self) -> None:
         self.setup: list[str] = []
         self.lines: list[str] = []
-        self.stored: dict[Value, Callable[[Places], str]] = {}
-        self._fixed: dict[tuple[Value, Places], str] = {}
-        self._varying: dict[tuple[Value, Places], str] = {}
+        self.stored: dict[KernelValue, Callable[[Places], str]] = {}
+        self._fixed: dict[tuple[KernelValue, Places], str] = {}
+        self._varying: dict[tuple[KernelValue, Places], str] = {}
         self._numbers, self._depth = itertools.count(), 0
 
     @property
@@ -38,13 +38,13 @@ class Elements:
         """How many elements of the inputs a thread holds from the start."""
         return sum(value.kind is Kind.FIXED for value, _ in self._fixed)
 
-    def end_block(self) -> tuple[list[str], set[Value]]:
+    def end_block(self) -> tuple[list[str], set[KernelValue]]:
         """The block's lines, and the values that it has read. Its names are forgotten."""
         block = self.lines, {value for value, _ in self._varying}
         self.lines, self._varying = [], {}
         return block
 
-    def at(self, value: Value, places: Places) -> str:
+    def at(self, value: KernelValue, places: Places) -> str:
         """The name of an element."""
         known = self._varying if value.varies else self._fixed
         if (value, places) not in known:
@@ -55,7 +55,7 @@ class Elements:
             self._depth -= 1
         return known[value, places]
 
-    def fold(self, value: Value, places: Places, steps: Sequence[Place]) -> str:
+    def fold(self, value: KernelValue, places: Places, steps: Sequence[Place]) -> str:
         """A fold's total over those places in its flattened `folded` dims, not yet rounded."""
         totals = [self._named(value, value.start)] * min(_TOTALS_AT_ONCE, len(steps))
         for i, step in zip(itertools.cycle(range(len(totals))), steps):
@@ -63,14 +63,14 @@ class Elements:
             totals[i] = self._named(value, value.formula.format(totals[i], *operands))
         return self.merged(value, totals)
 
-    def merged(self, value: Value, totals: Sequence[str]) -> str:
+    def merged(self, value: KernelValue, totals: Sequence[str]) -> str:
         """Several totals of a fold as one."""
         if len(totals) == 1:
             return totals[0]
         halves = totals[: len(totals) // 2], totals[len(totals) // 2 :]
         return self._named(value, value.merge.format(*(self.merged(value, h) for h in halves)))
 
-    def _compute(self, value: Value, places: Places) -> str:
+    def _compute(self, value: KernelValue, places: Places) -> str:
         if value in self.stored:
             code = self.stored[value](places)
         elif value.kind is Kind.FOLD:
@@ -85,16 +85,16 @@ class Elements:
             code = value.formula.format(*self._operands(value, places))
         return self._named(value, value.rounded(code))
 
-    def _operands(self, value: Value, places: Places) -> list[str]:
+    def _operands(self, value: KernelValue, places: Places) -> list[str]:
         return [self.at(each.value, _followed(each, places)) for each in value.reads]
 
-    def _chosen_part(self, value: Value, places: Places) -> str:
+    def _chosen_part(self, value: KernelValue, places: Places) -> str:
         """Its places are numbers, since several lanes keep a join in memory."""
         parts = [(each.value, _followed(each, places)) for each in value.reads]
         part, inner = [(x, inner) for x, inner in parts if int(inner[value.axis]) >= 0][-1]
         return self.at(part, inner)
 
-    def _named(self, value: Value, code: str) -> str:
+    def _named(self, value: KernelValue, code: str) -> str:
         if (number := next(self._numbers)) > _MOST_STATEMENTS:
             raise Refusal(f"a trip would take a thread more than {_MOST_STATEMENTS:,} statements")
         lines = self.lines if value.varies else self.setup

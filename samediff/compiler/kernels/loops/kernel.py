@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec
 
 from samediff.compiler.kernels.cuda.launch import require_launches
 from samediff.compiler.kernels.cuda.own import OwnKernel
-from samediff.compiler.kernels.formulas.values import Value
+from samediff.compiler.kernels.formulas.values import KernelValue
 from samediff.compiler.kernels.kernel import Refusal, Site
 from samediff.compiler.kernels.loops.rows import RowAxes
 from samediff.compiler.kernels.loops.trip import body_of
@@ -60,7 +60,7 @@ class GeneratedLoop(Structure):
         if mesh is None:
             return on_one_device(*arrays, *self.constants)
 
-        def layouts(values: Sequence[Value], *leading: None) -> list[PartitionSpec]:
+        def layouts(values: Sequence[KernelValue], *leading: None) -> list[PartitionSpec]:
             axes = {0: mesh.axis_names} if self.is_split else {}
             return [PartitionSpec(*leading, *map(axes.get, self.rows.numbers(x))) for x in values]  # type: ignore[arg-type]
 

@@ -9,10 +9,10 @@ h[B,64] ← h - mean(h, 0)      the mean is over B, so the rows are along the 64
 
 import math
 
-from samediff.compiler.kernels.formulas.values import Dims, Kind, Value, along
+from samediff.compiler.kernels.formulas.values import Dims, KernelValue, Kind, along
 from samediff.compiler.kernels.loops.trip import Trip
 
-_Axis = tuple[Value, int]
+_Axis = tuple[KernelValue, int]
 
 
 class RowAxes:
@@ -38,24 +38,24 @@ class RowAxes:
         self._numbers = {axis: i for i, axis in enumerate(a for a in found if a not in excluded)}
         self.sizes = [found[axis] for axis in self._numbers]
 
-    def numbers(self, value: Value) -> list[int | None]:
+    def numbers(self, value: KernelValue) -> list[int | None]:
         """For each of its axes, which row axis that is."""
         return [self._numbers.get(self._root((value, a))) for a in range(len(value.shape))]
 
-    def shape(self, value: Value) -> Dims:
+    def shape(self, value: KernelValue) -> Dims:
         """Its shape, with the row axes at their present `sizes`."""
         pairs = zip(value.shape, self.numbers(value), strict=True)
         return tuple(size if i is None else self.sizes[i] for size, i in pairs)
 
-    def shape_in_row(self, value: Value) -> Dims:
+    def shape_in_row(self, value: KernelValue) -> Dims:
         """Its shape without the row axes."""
         return tuple(n for n, i in zip(value.shape, self.numbers(value), strict=True) if i is None)
 
-    def size_in_row(self, value: Value) -> int:
+    def size_in_row(self, value: KernelValue) -> int:
         """How many of its elements one row has."""
         return math.prod(self.shape_in_row(value))
 
-    def _tie_reads(self, value: Value) -> list[_Axis]:
+    def _tie_reads(self, value: KernelValue) -> list[_Axis]:
         """Ties the axes that are read place for place, and gives the others."""
         space = value.shape + value.folded
         mixed = [(value, a) for a in range(len(value.shape), len(space))]

@@ -6,19 +6,19 @@ from typing import Any
 from jax.extend.core import Jaxpr
 
 from samediff.compiler.kernels.formulas.primitives import translate
-from samediff.compiler.kernels.formulas.values import Kind, Value, in_order
+from samediff.compiler.kernels.formulas.values import KernelValue, Kind, in_order
 
 
 @dataclass
 class Trip:
     """What one trip reads, computes and writes. `values` are in an order in which they can run."""
 
-    carries: list[Value]
-    slices: list[Value]
-    fixed: list[Value]
-    following: list[Value]  # the next carries
-    stacked: list[Value]
-    values: list[Value]
+    carries: list[KernelValue]
+    slices: list[KernelValue]
+    fixed: list[KernelValue]
+    following: list[KernelValue]  # the next carries
+    stacked: list[KernelValue]
+    values: list[KernelValue]
 
 
 def body_of(jaxpr: Jaxpr, carries: int, sequences: int) -> Trip:
@@ -26,7 +26,8 @@ def body_of(jaxpr: Jaxpr, carries: int, sequences: int) -> Trip:
     variables: list[Any] = [*jaxpr.invars, *jaxpr.constvars]
     kinds = [Kind.CARRY] * carries + [Kind.SLICE] * sequences + [Kind.FIXED] * len(variables)
     inputs = [
-        Value(kind, x.aval.shape, x.aval.dtype) for x, kind in zip(variables, kinds, strict=False)
+        KernelValue(kind, x.aval.shape, x.aval.dtype)
+        for x, kind in zip(variables, kinds, strict=False)
     ]
     outputs = translate(jaxpr, dict(zip(variables, inputs, strict=True)))
     return Trip(

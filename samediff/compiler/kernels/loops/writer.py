@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from samediff.compiler.kernels.cuda.launch import Launch, filled
-from samediff.compiler.kernels.formulas.values import Dims, Kind, Value
+from samediff.compiler.kernels.formulas.values import Dims, KernelValue, Kind
 from samediff.compiler.kernels.kernel import Refusal
 from samediff.compiler.kernels.loops.elements import (
     Elements,
@@ -84,7 +84,7 @@ class _Writer:
         self.ahead = max(1, _REGISTERS_FOR_SLICES // (1 if self.lanes == 1 else 2) // max(words, 1))
         self.shared_bytes = 0
         self._trip: list[str] = []
-        self._unmet: set[Value] = set()  # written since the last barrier
+        self._unmet: set[KernelValue] = set()  # written since the last barrier
 
         inputs = {"first": body.carries, "sequence": body.slices, "fixed": body.fixed}
         outputs = {"last": body.carries, "stack": body.stacked}
@@ -145,10 +145,10 @@ class _Writer:
 
     # Memory
 
-    def _add_fixed(self, name: str, x: Value) -> None:
+    def _add_fixed(self, name: str, x: KernelValue) -> None:
         self.code.stored[x] = lambda places: f"widen({name}[{self._address(x, places)}])"
 
-    def _add_carry(self, i: int, x: Value) -> None:
+    def _add_carry(self, i: int, x: KernelValue) -> None:
         size = self.rows.size_in_row(x)
         if self.lanes == 1:
             self.code.setup.append(f"{x.wide_type} carry{i}[{size}];")
@@ -167,18 +167,18 @@ class _Writer:
         sizes = "".join(f"[{size}]" for size in dims)
         self.code.setup.append(f"__shared__ __align__(16) {c_type} {name}{sizes};")
 
-    def _new_buffer(self, x: Value, size: int) -> str:
+    def _new_buffer(self, x: KernelValue, size: int) -> str:
         name = f"shared{len(self.code.stored)}"
         self._share(x.wide_type, name, (size,), max(x.dtype.itemsize, 4))
         return name
 
-    def _keep_in(self, x: Value, element: str) -> None:
+    def _keep_in(self, x: KernelValue, element: str) -> None:
         self.code.stored[x] = lambda places: element.format(self._in_row(x, places))
 
     # Stages
 
     def _stages(
-        self, values: Sequence[Value], write: Callable[[Dims, Place], Iterable[str]]
+        self, values: Sequence[KernelValue], write: Callable[[Dims, Place], Iterable[str]]
     ) -> None:
         """Values of one shape share a stage, as they mostly share their work."""
         for shape in dict.fromkeys(map(self.rows.shape_in_row, values)):
@@ -196,7 +196,7 @@ class _Writer:
                     self._unmet.clear()
                 self._trip += [f"{guard}{{", *(f"  {line}" for line in lines), "}"]
 
-    def _store_operand(self, x: Value) -> None:
+    def _store_operand(self, x: KernelValue) -> None:
         """A product reads each element many times, so it should be one load."""
         source = x
         while source.is_view and source not in self.code.stored:
@@ -204,7 +204,7 @@ class _Writer:
         if x.varies and (source not in self.code.stored or (source.folded and x is not source)):
             self._store(x, [(x, 0)])
 
-    def _store(self, x: Value, parts: Sequence[tuple[Value, int]]) -> None:
+    def _store(self, x: KernelValue, parts: Sequence[tuple[KernelValue, int]]) -> None:
         """Writes `x` from parts, each with its start on the axis of `x` along which they lie."""
         name = self._new_buffer(x, self.rows.size_in_row(x))
 
@@ -221,7 +221,7 @@ class _Writer:
         self._keep_in(x, f"{name}[{{}}]")
         self._unmet.add(x)
 
-    def _store_fold(self, x: Value) -> None:
+    def _store_fold(self, x: KernelValue) -> None:
         """Spare lanes take parts of each total, which the reader then merges."""
         size, length = self.rows.size_in_row(x), math.prod(x.folded)
         most = max(1, min(self.lanes // size, math.isqrt(length)))
@@ -253,7 +253,7 @@ class _Writer:
                     lines.append(self._output(x, target, result))
         return lines
 
-    def _output(self, x: Value, target: str, result: str) -> str:
+    def _output(self, x: KernelValue, target: str, result: str) -> str:
         """A value that lacks a row axis is the same all along it, so the first row writes it."""
         lacking = [i for i in range(len(self.rows.sizes)) if i not in self.rows.numbers(x)]
         guard = "".join(f"if (row{i} == 0) " for i in lacking)
@@ -261,7 +261,7 @@ class _Writer:
 
     # Indices
 
-    def _turns(self, x: Value) -> int:
+    def _turns(self, x: KernelValue) -> int:
         return math.ceil(self.rows.size_in_row(x) / self.lanes)
 
     def _shares(self, size: int) -> Iterator[tuple[str, Place]]:
@@ -273,13 +273,13 @@ class _Writer:
             else:
                 yield f"if (lane < {size - start}) ", f"minimum({element}, {size - 1})"
 
-    def _places(self, x: Value, element: Place) -> Places:
+    def _places(self, x: KernelValue, element: Place) -> Places:
         inner = iter(unflattened(element, self.rows.shape_in_row(x)))
         return tuple(next(inner) if i is None else f"row{i}" for i in self.rows.numbers(x))
 
-    def _in_row(self, x: Value, places: Places) -> Place:
+    def _in_row(self, x: KernelValue, places: Places) -> Place:
         inner = [place for place, i in zip(places, self.rows.numbers(x), strict=True) if i is None]
         return flattened(inner, self.rows.shape_in_row(x))
 
-    def _address(self, x: Value, places: Places, trip: Place = 0) -> Place:
+    def _address(self, x: KernelValue, places: Places, trip: Place = 0) -> Place:
         return flattened((trip, *places), (0, *self.rows.shape(x)))

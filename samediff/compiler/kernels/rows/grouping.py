@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from samediff.compiler.kernels.kernel import Site
 from samediff.compiler.kernels.regions import Region, unfolded
-from samediff.compiler.kernels.rows.matrix import Matrix, Role, only_reshapes, reduces_rows
+from samediff.compiler.kernels.rows.matrix import Matrix, Per, only_reshapes, reduces_rows
 from samediff.graph import DynamicCustomOp, SDVariable
 from samediff.graph.rewrite import Variables, redirected
 from samediff.graph.traversal import consumers, sorted_ops
@@ -26,12 +26,12 @@ from samediff.ops.linalg.products import MatMul
 from samediff.ops.nn.normalization import Normalize
 
 # With fewer, a launch is most of the time, and XLA needs no second compiler.
-FEWEST_ELEMENTS = 2**20
+FEWEST_ELEMENTS, FEWEST_IN_ENGINES = 2**20, 2**16
 
 _Group = dict[DynamicCustomOp, None]
 
 
-class Rows(Region, _registered=False):
+class RowWork(Region, _registered=False):
     """Nodes that the `matrix` admits."""
 
     op_name = "norm or sum"
@@ -42,7 +42,7 @@ def gather_rows(outputs: Variables, site: Site) -> Variables:
     """`outputs` with each group as one node."""
     matrices = dict.fromkeys(filter(None, map(Matrix.reduced_by, sorted_ops(outputs))))
     for matrix in matrices:
-        if matrix.rows * matrix.width >= FEWEST_ELEMENTS:
+        if matrix.rows * matrix.width >= (FEWEST_IN_ENGINES if site.in_engine else FEWEST_ELEMENTS):
             outputs = _Grouping(outputs, matrix, site).gathered()
     return outputs
 
@@ -76,7 +76,7 @@ class _Grouping:
             written.setdefault(home[x.op], []).append(x)
         redirect: dict[SDVariable, SDVariable] = {}
         for i, results in written.items():
-            redirect |= Rows.around(groups[i][1], results, matrix=self.matrix)
+            redirect |= RowWork.around(groups[i][1], results, matrix=self.matrix)
         return redirected(self.outputs, redirect)
 
     def _is_epilogue(self, op: DynamicCustomOp) -> bool:
@@ -96,7 +96,7 @@ class _Grouping:
 
     def _is_bias(self, op: DynamicCustomOp) -> bool:
         return op.op_name == "add" and any(
-            isinstance(x.op, MatMul) and self.matrix.role(bias) is Role.COLUMN
+            isinstance(x.op, MatMul) and self.matrix.role(bias) is Per.COLUMN
             for x, bias in (op.args, op.args[::-1])
         )
 
@@ -112,7 +112,7 @@ class _Grouping:
             levels[op] = max((levels[r] + self._gap(op, r) for r in readers if r), default=0)
             if op in self.admitted and (
                 early.issuperset(readers)
-                if self.matrix.role(op.outputs[0]) is Role.CELL
+                if self.matrix.role(op.outputs[0]) is Per.CELL
                 else _reduces(op)
             ):
                 early.add(op)
@@ -131,7 +131,7 @@ class _Grouping:
                     left.remove(op)
                     group[op] = None
                     for x in (*op.args, *op.outputs):
-                        if self.matrix.role(x) in (Role.CELL, Role.ROW):
+                        if self.matrix.role(x) in (Per.CELL, Per.ROW):
                             stack += filter(None, [x.op, *self.readers.get(x, ())])
             if group:
                 yield group
@@ -141,14 +141,14 @@ class _Grouping:
         whole = dict(group)
         while True:
             inputs = _inputs(whole)
-            cells = [x for x in inputs if self.matrix.role(x) is Role.CELL]
+            cells = [x for x in inputs if self.matrix.role(x) is Per.CELL]
             at_hand = {*cells, *(y for op in whole for y in op.outputs)}
             repeats = [
                 x.op
                 for x in cells
-                if x.op and x.op in self.admitted
+                if x.op and self.matrix.admits(x.op) and not self._is_epilogue(x.op)
                 if _is_free(x.op)
-                or all(arg in at_hand for arg in x.op.args if self.matrix.role(arg) is Role.CELL)
+                or all(arg in at_hand for arg in x.op.args if self.matrix.role(arg) is Per.CELL)
             ]
             if not repeats:
                 return whole
@@ -163,7 +163,7 @@ class _Grouping:
             is_private = all(reader in group for reader in self.readers[x])
             is_formula = isinstance(x.op, Elementwise) and not self._is_epilogue(x.op)
             is_shared = isinstance(x.op, Normalize) or (is_formula and is_private)
-            return is_shared and self.matrix.role(x) is Role.CELL
+            return is_shared and self.matrix.role(x) is Per.CELL
 
         return not any(map(is_fused_by_xla, _inputs(group)))
 

@@ -22,13 +22,13 @@ _WIDEST_PACK = 8
 _WIDEST_SUMMED = 8192  # a block keeps a total for each column in its registers
 
 
-class Role(enum.Enum):
+class Per(enum.Enum):
     """What an array has an element for."""
 
     CELL = enum.auto()
     ROW = enum.auto()
     COLUMN = enum.auto()
-    ALL = enum.auto()  # a scalar
+    MATRIX = enum.auto()  # a scalar
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,13 @@ class Matrix(Structure):
         matrix = cls(math.prod(leading), width)
         return matrix if min(matrix.rows, width) > 1 and matrix.admits(op) else None
 
-    def role(self, x: SDVariable) -> Role | None:
+    def role(self, x: SDVariable) -> Per | None:
         """None if the array is no part of the matrix."""
         shape = concrete(x.shape)
         size = math.prod(shape)
         if shape[-1:] == (self.width,) and size in (self.width, self.rows * self.width):
-            return Role.CELL if size == self.rows * self.width else Role.COLUMN
-        return {1: Role.ALL, self.rows: Role.ROW}.get(size)
+            return Per.CELL if size == self.rows * self.width else Per.COLUMN
+        return {1: Per.MATRIX, self.rows: Per.ROW}.get(size)
 
     def admits(self, op: DynamicCustomOp) -> bool:
         """Whether a kernel that takes the matrix row by row can run the node."""
@@ -71,14 +71,14 @@ class Matrix(Structure):
         x, y = op.args[0], op.outputs[0]
         given, made = self.role(x), self.role(y)
         if isinstance(op, SumTo):
-            is_sum = (given, made) == (Role.CELL, Role.COLUMN)
+            is_sum = (given, made) == (Per.CELL, Per.COLUMN)
             return is_sum and x.dtype in FLOATS and self.width <= _WIDEST_SUMMED
-        if made not in (Role.CELL, Role.ROW):
+        if made not in (Per.CELL, Per.ROW):
             return False
         if reduces_rows(op):
-            return given is Role.CELL
+            return given is Per.CELL
         if isinstance(op, OneHot):
-            return (given, made) == (Role.ROW, Role.CELL)
+            return (given, made) == (Per.ROW, Per.CELL)
         if only_reshapes(op):
             return given is made
         operands = op.args[:1] if isinstance(op, BroadcastTo) else op.args
@@ -88,9 +88,9 @@ class Matrix(Structure):
     def _lines_up(self, x: SDVariable, y: SDVariable) -> bool:
         """Whether broadcasting `x` to `y` keeps its role."""
         role, shape = self.role(x), pad_rank(x.shape, y.ndim)
-        if self.role(y) is Role.ROW:
-            return role is Role.ALL or (role is Role.ROW and shape == y.shape)
-        return shape == (*y.shape[:-1], 1) if role is Role.ROW else role is not None
+        if self.role(y) is Per.ROW:
+            return role is Per.MATRIX or (role is Per.ROW and shape == y.shape)
+        return shape == (*y.shape[:-1], 1) if role is Per.ROW else role is not None
 
 
 def reduces_rows(op: DynamicCustomOp) -> bool:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 
 from samediff.compiler.kernels.cuda.launch import filled
 from samediff.compiler.kernels.formulas.statements import formulas, pointers, statements
-from samediff.compiler.kernels.formulas.values import C_TYPES, Kind, Value, in_order
+from samediff.compiler.kernels.formulas.values import C_TYPES, KernelValue, Kind, in_order
 from samediff.compiler.kernels.kernel import Refusal
-from samediff.compiler.kernels.rows.matrix import Matrix, Role
+from samediff.compiler.kernels.rows.matrix import Matrix, Per
 from samediff.graph.rewrite import Variables
 from samediff.graph.subgraph import Subgraph
 
 _WARP = 32
-_UNROLLED = 1
 # Packs for each thread. Sums of columns take registers, so there a row gets more threads.
 _CHUNKS, _CHUNKS_WITH_SUMS = 3, 1
 _MOST_HELD, _MOST_LANES, _LANES_OF_A_LONG_ROW = 32, 512, 1024
@@ -24,7 +23,7 @@ _MOST_ARRAYS, _MOST_FORMULAS, _MOST_TOTALS = 32, 1000, 32
 def write_rows(body: Subgraph, matrix: Matrix, rows: int, cores: int) -> tuple[str, int, int]:
     """The kernel for so many of the matrix's rows, with its blocks and threads."""
     writer = RowWriter(body.inputs, body.outputs, matrix)
-    has_sums = Role.COLUMN in writer.output_roles
+    has_sums = Per.COLUMN in writer.output_roles
     lanes = lanes_for(matrix.packs, _CHUNKS_WITH_SUMS if has_sums else _CHUNKS)
     lanes = lanes if _is_held(matrix, lanes) else _LANES_OF_A_LONG_ROW
     if not writer.has_totals and matrix.packs <= _MOST_LANES:
@@ -46,12 +45,7 @@ def write_rows(body: Subgraph, matrix: Matrix, rows: int, cores: int) -> tuple[s
 
 def row_helpers(matrix: Matrix, rows: int, lanes: int, seats: int) -> str:
     """What the lines of a `RowWriter` call."""
-    sizes = {
-        "width": matrix.width,
-        "vec": matrix.width // matrix.packs,
-        "lanes": lanes,
-        "unrolled": _UNROLLED,
-    }
+    sizes = {"width": matrix.width, "vec": matrix.width // matrix.packs, "lanes": lanes}
     return filled("rows.cuh", rows=rows, seats=seats, is_held=_is_held(matrix, lanes), **sizes)
 
 
@@ -74,7 +68,7 @@ class RowWriter:
     def __init__(self, given: Variables, wanted: Variables, matrix: Matrix) -> None:
         self.output_roles = list(map(matrix.role, wanted))
         pairs = zip(wanted, self.output_roles, strict=True)
-        terms = [y.op.args[0] if y.op and role is Role.COLUMN else y for y, role in pairs]
+        terms = [y.op.args[0] if y.op and role is Per.COLUMN else y for y, role in pairs]
         inputs, self.outputs = formulas(given, terms)
         self.values = in_order(self.outputs)
         totals = [x for x in self.values if x.kind is Kind.FOLD]
@@ -87,17 +81,17 @@ class RowWriter:
         self.work: list[str] = []
         self.finish: list[str] = []
         self._packs: list[str] = []
-        self._of_row: dict[Value, str] = {}
+        self._of_row: dict[KernelValue, str] = {}
         self._of_cell = {x: f"({x.wide_type})column" for x in self.values if x.kind is Kind.IOTA}
         self.parameters = pointers("input", [C_TYPES[str(x.dtype)][0] for x in given])
         pairs_out = zip(self.outputs, self.output_roles, strict=True)
-        types = [y.wide_type if role is Role.COLUMN else y.stored_type for y, role in pairs_out]
+        types = [y.wide_type if role is Per.COLUMN else y.stored_type for y, role in pairs_out]
         self.parameters += pointers("output", types, are_read=False)
         for i, (x, variable) in enumerate(zip(inputs, given, strict=True)):
             if x in self.values:
                 self._read(i, x, matrix.role(variable))
 
-        self._passes: dict[Value, int] = {}
+        self._passes: dict[KernelValue, int] = {}
         varies = set(self._of_cell)
         for x in self.values:
             sources = [each.value for each in x.reads]
@@ -111,24 +105,24 @@ class RowWriter:
             self.work += statements(ready, self._of_row)
             self._add_pass(number, [x for x in totals if self._passes[x] == number + 1])
 
-    def _read(self, i: int, x: Value, role: Role | None) -> None:
+    def _read(self, i: int, x: KernelValue, role: Per | None) -> None:
         line = f"Line<{x.stored_type}>"
-        if role is Role.CELL:
+        if role is Per.CELL:
             # The next row is on its way while this one is worked on.
             self.setup.append(f"{line} coming{i}(input{i}, first + SEAT);")
             self.work.append(f"const {line} line{i} = coming{i};")
             self.work.append(f"if (STEP < ROWS) coming{i} = {line}(input{i}, row + STEP);")
-        elif role is Role.COLUMN:
+        elif role is Per.COLUMN:
             self.setup.append(f"const {line} line{i}(input{i}, 0);")
         else:
-            place = "row" if role is Role.ROW else 0
+            place = "row" if role is Per.ROW else 0
             self.work.append(f"const {x.wide_type} given{i} = widen(input{i}[{place}]);")
             self._of_row[x] = f"given{i}"
             return
         self._packs.append(f"const auto pack{i} = line{i}[chunk];")
         self._of_cell[x] = f"widen(pack{i}.at[e])"
 
-    def _add_pass(self, number: int, totals: Sequence[Value]) -> None:
+    def _add_pass(self, number: int, totals: Sequence[KernelValue]) -> None:
         names = self._of_row | self._of_cell
         packs, element, stores = list(self._packs), [], []
         for i, x in enumerate(totals):
@@ -141,13 +135,13 @@ class RowWriter:
             if self._passes[y] != number:
                 continue
             narrowed = f"narrow<{y.stored_type}, {y.wide_type}>"
-            if role is Role.ROW:
+            if role is Per.ROW:
                 self.work.append(
                     f"if (is_real && LANE == 0) output{i}[row] = {narrowed}({names[y]});"
                 )
                 continue
             element += statements([y], names)
-            if role is Role.CELL:
+            if role is Per.CELL:
                 packs.append(f"Pack<{y.stored_type}, VEC> result{i};")
                 element.append(f"result{i}.at[e] = {narrowed}({names[y]});")
                 stores.append(
