@@ -1,4 +1,4 @@
-"""The few calls of NVIDIA's driver that copies need. Each works on the calling thread's stream."""
+"""The few calls of NVIDIA's driver that we need. Each works on the calling thread's stream."""
 
 import ctypes
 import functools
@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from samediff.graph.device import current_device
 from samediff.graph.types import HostArray
 from samediff.runtime.device import is_nvidia
 
@@ -46,6 +47,11 @@ class Driver:
         """Returns once the stream is idle."""
         self._call("cuStreamSynchronize", _THIS_THREADS_STREAM)
 
+    def try_loading(self, ptx: str) -> None:
+        """Compiles code for the selected device."""
+        (module,) = self._call("cuModuleLoadData", ptx.encode() + b"\0")
+        self._call("cuModuleUnload", module)
+
     def _call(self, function: str, *arguments: Any) -> Any:
         status, *results = getattr(self._cuda, function)(*arguments)
         if status:
@@ -62,3 +68,14 @@ def driver(device: Any) -> Driver | None:
         )
     except ImportError:
         return None
+
+
+def failure_to_load(ptx: str) -> str | None:
+    """Why the default device's driver refuses this code, if it does."""
+    if cuda := driver(device := current_device()):
+        cuda.select(device)
+        try:
+            cuda.try_loading(ptx)
+        except jax.errors.JaxRuntimeError as error:
+            return str(error)
+    return None

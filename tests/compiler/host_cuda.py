@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import json
 import shutil
+import string
 import subprocess
 import tempfile
 import threading
@@ -50,7 +52,9 @@ def built(launch):
 
 
 def sanitizer_reports(launch, arrays):
-    """What g++'s sanitizers find in a run on arrays of these types: races, and wrong addresses."""
+    """The races and wrong addresses that sanitizers find in a run on arrays of these types."""
+    if jax.default_backend() == "gpu":
+        return reports_on_the_gpu(launch, arrays)
     memory = ", ".join(f"new char[{x.size * x.dtype.itemsize}]()" for x in arrays)
     call = f"launch(arrays, {launch.blocks}, {launch.threads});"
     main = f"void* arrays[] = {{{memory}}}; int main() {{ {call} }}"
@@ -59,6 +63,28 @@ def sanitizer_reports(launch, arrays):
         with compiled(launch, f"-fsanitize={sanitizer}", main=main) as path:
             reports += subprocess.run([path], capture_output=True, text=True).stderr
     return reports
+
+
+def reports_on_the_gpu(launch, arrays):
+    """From compute-sanitizer. Outside XLA, each array is an allocation of its own."""
+    if not shutil.which("nvcc") or not shutil.which("compute-sanitizer"):
+        pytest.skip("needs the CUDA toolkit")
+    ptx = "\n".join(f"{json.dumps(line + chr(10))}" for line in to_ptx(launch).splitlines())
+    sizes = ", ".join(str(x.size * x.dtype.itemsize) for x in arrays)
+    text = string.Template(Path(__file__).with_name("launch_alone.cc").read_text()).substitute(
+        ptx=ptx, sizes=sizes, name=launch.name, blocks=launch.blocks, threads=launch.threads
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "main.cc").write_text(text)
+        subprocess.run(["nvcc", "main.cc", "-lcuda"], cwd=folder, check=True)
+        commands = (
+            ["compute-sanitizer", "--error-exitcode=1", f"--tool={tool}", "./a.out"]
+            for tool in ("memcheck", "racecheck")
+        )
+        runs = [
+            subprocess.run(each, cwd=folder, capture_output=True, text=True) for each in commands
+        ]
+    return "".join(f"{run.stdout}(exit {run.returncode})" for run in runs if run.returncode)
 
 
 def launch_here(launch, inputs, outputs, in_place=0):
@@ -107,10 +133,7 @@ def running_kernels(cores=H100.cores):
 
 @contextlib.contextmanager
 def checking_launches(cores=H100.cores):
-    """As `running_kernels`, and then g++'s sanitizers must find nothing in what was launched.
-
-    On a GPU, run the tests under compute-sanitizer instead.
-    """
+    """As `running_kernels`, and then sanitizers must find nothing in what was launched."""
     launched = {}
     with running_kernels(cores), pytest.MonkeyPatch.context() as patch:
         call = Launch.__call__
@@ -122,5 +145,5 @@ def checking_launches(cores=H100.cores):
         patch.setattr(Launch, "__call__", noting)
         yield
     assert launched
-    for launch, arrays in launched.items() if jax.default_backend() == "cpu" else ():
+    for launch, arrays in launched.items():
         assert not sanitizer_reports(launch, arrays)

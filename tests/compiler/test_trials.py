@@ -76,3 +76,11 @@ def test_a_real_race(monkeypatch, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "samediff"):
         np.testing.assert_allclose(y.eval({"x": jax.device_put(data)}), data, 1e-3)
     assert "and its rival" in caplog.text and len([*tmp_path.glob("*.timing")]) == 1
+
+
+@pytest.mark.gpu
+def test_code_that_the_driver_refuses_is_not_used(monkeypatch):
+    launch.failure_of_a_launch()
+    monkeypatch.setattr(launch, "to_ptx", lambda _: "no such code")
+    with at_any_size():
+        assert "the driver did not load it" in choice(monkeypatch)

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from samediff.compiler.kernels.cuda.launch import to_ptx
+from samediff.compiler.kernels.cuda.launch import require_loading
 from samediff.compiler.kernels.cuda.own import OwnKernel
 from samediff.compiler.kernels.kernel import Refusal
 from samediff.errors import first_line
@@ -94,7 +94,7 @@ class Trials:
 def _prepare(entry: _Entry) -> list[Any]:
     """Programs for the kernel, for its rival, and for the results that the kernel should give."""
     kernel, rival = entry
-    to_ptx(kernel.launch)
+    require_loading(kernel.launch)
     if rival is None:
         return []
     runs = [

@@ -17,6 +17,7 @@ import numpy as np
 from samediff.compiler.kernels.kernel import Refusal, Site
 from samediff.errors import first_line
 from samediff.graph.attributes import Structure
+from samediff.runtime.cuda import failure_to_load
 
 logger = logging.getLogger("samediff")
 
@@ -116,7 +117,14 @@ def to_ptx(launch: Launch) -> str:
         ptx = _text(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+    ptx = re.sub(r'\.pragma "(?!nounroll).*', "", ptx)  # hints, which that version may not have
     return re.sub(r"^\.version .*", f".version {_PTX_VERSION}", ptx, flags=re.MULTILINE)
+
+
+def require_loading(launch: Launch) -> None:
+    """Raises `Refusal` unless NVRTC and then the driver compile it. The driver keeps its work."""
+    if failure := failure_to_load(to_ptx(launch)):
+        raise Refusal(f"the driver did not load it: {failure}")
 
 
 def require_launches(site: Site) -> None:
