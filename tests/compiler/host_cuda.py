@@ -6,8 +6,8 @@ import dataclasses
 import functools
 import json
 import shutil
-import string
 import subprocess
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -67,24 +67,19 @@ def sanitizer_reports(launch, arrays):
 
 def reports_on_the_gpu(launch, arrays):
     """From compute-sanitizer. Outside XLA, each array is an allocation of its own."""
-    if not shutil.which("nvcc") or not shutil.which("compute-sanitizer"):
-        pytest.skip("needs the CUDA toolkit")
-    ptx = "\n".join(f"{json.dumps(line + chr(10))}" for line in to_ptx(launch).splitlines())
-    sizes = ", ".join(str(x.size * x.dtype.itemsize) for x in arrays)
-    text = string.Template(Path(__file__).with_name("launch_alone.cc").read_text()).substitute(
-        ptx=ptx, sizes=sizes, name=launch.name, blocks=launch.blocks, threads=launch.threads
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    sizes = [x.size * x.dtype.itemsize for x in arrays]
+    job = json.dumps([to_ptx(launch), launch.name, launch.blocks, launch.threads, sizes])
+    program = sys.executable, Path(__file__).with_name("launch_alone.py")
+    commands = (
+        ["compute-sanitizer", "--error-exitcode=1", f"--tool={tool}", *program]
+        for tool in ("memcheck", "racecheck")
     )
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "main.cc").write_text(text)
-        subprocess.run(["nvcc", "main.cc", "-lcuda"], cwd=folder, check=True)
-        commands = (
-            ["compute-sanitizer", "--error-exitcode=1", f"--tool={tool}", "./a.out"]
-            for tool in ("memcheck", "racecheck")
-        )
-        runs = [
-            subprocess.run(each, cwd=folder, capture_output=True, text=True) for each in commands
-        ]
-    return "".join(f"{run.stdout}(exit {run.returncode})" for run in runs if run.returncode)
+    runs = [subprocess.run(each, input=job, capture_output=True, text=True) for each in commands]
+    return "".join(
+        f"{run.stdout}{run.stderr}(exit {run.returncode})" for run in runs if run.returncode
+    )
 
 
 def launch_here(launch, inputs, outputs, in_place=0):

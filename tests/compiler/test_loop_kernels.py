@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 import shutil
 
 import jax
@@ -276,7 +277,7 @@ def test_no_race_and_no_access_out_of_bounds(sd, width):
         careless = dataclasses.replace(
             loop.launch, source=loop.launch.source.replace("  meet();", "")
         )
-        assert "data race" in sanitizer_reports(careless, arrays)
+        assert re.search("data race|Race reported", sanitizer_reports(careless, arrays))
 
 
 def train_gru(**settings):
