@@ -283,3 +283,10 @@ def test_all_sizes_of_an_engine_share_one_copy_of_a_matrix():
         each.shape for each in engine._router.weights._on_device.values() if each.ndim == 2
     ] == [(16, 24)]
     np.testing.assert_allclose(np.concatenate(found), np.concatenate(expected), atol=5e-3)
+
+
+def test_a_sequence_that_leaves_its_convolutions_stays_channels_last(sd):
+    h = sd.layers.conv(sd.var("x", normal(2, 4, 9)), 6, 3).transpose(0, 2, 1)
+    for _ in range(2):
+        h = h + sd.layers.dense(sd.nn.layer_norm(h), 6)
+    assert {op.axes for op in optimised_ops([h]) if op.op_name == "normalize"} == {(2,)}

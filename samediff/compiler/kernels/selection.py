@@ -27,7 +27,7 @@ _LARGEST_CONSTANT = 1 << 28
 
 
 def select_kernels(
-    outputs: Variables, kernels: Sequence[type[Kernel]], job: Job, in_engine: bool
+    outputs: Variables, kernels: Sequence[type[Kernel]], job: Job, in_engine: bool = False
 ) -> Variables:
     """Gives each node, and its gradient, the first of `kernels` that takes it and passes."""
     selection = _Selection(kernels, job, in_engine)

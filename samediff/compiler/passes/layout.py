@@ -4,20 +4,20 @@ import itertools
 
 from samediff.compiler.nodes import differentiated_inputs
 from samediff.graph import DynamicCustomOp, SDVariable
-from samediff.graph.rewrite import Variables, rewrite
+from samediff.graph.rewrite import Variables, rewrite, transform, with_args
 from samediff.graph.rules import axis_rule
-from samediff.graph.traversal import sorted_ops
+from samediff.graph.traversal import consumers, sorted_ops
 from samediff.graph.vjp import Vjp
 from samediff.ops.array import expand_dims, moveaxis, transpose
 from samediff.ops.array.shapes import Transpose, inverse_permutation
 from samediff.ops.cnn.convolution import Conv
+from samediff.ops.elementwise import Elementwise
 
 
 def channels_last(outputs: Variables) -> Variables:
     """Wraps each convolution in transposes, and moves them on until they cancel."""
     restored: dict[SDVariable, SDVariable] = {}  # channels-first values, with their sources
-    ranks = {op.args[0].ndim for op in sorted_ops(outputs) if isinstance(op, Conv)}
-    back_to_first = {inverse_permutation(_to_last(rank)) for rank in ranks}
+    around = _around_convolutions(outputs)
 
     def last(x: SDVariable, rank: int) -> SDVariable:
         if x in restored and x.ndim == rank:
@@ -28,6 +28,14 @@ def channels_last(outputs: Variables) -> Variables:
         result = Transpose.of(y, axes=inverse_permutation(_to_last(y.ndim)))
         restored[result] = y
         return result
+
+    def visit(old: DynamicCustomOp, args: Variables) -> Variables:
+        op = with_args(old, args)
+        if isinstance(op, Transpose) and old.outputs[0] in around:  # the model's own
+            if inverse_permutation(op.axes) == _to_last(len(op.axes)):
+                restored[op.outputs[0]] = args[0]
+            return op.outputs
+        return move(op) or op.outputs
 
     def move(op: DynamicCustomOp) -> Variables | None:
         if isinstance(conv := op.forward if isinstance(op, Vjp) else op, Conv):
@@ -40,9 +48,6 @@ def channels_last(outputs: Variables) -> Variables:
                 for y in (moved.do_diff(gradient) if gradient else moved.outputs)
                 if y is not None
             ]
-        if isinstance(op, Transpose) and op.axes in back_to_first:  # the model's own
-            restored[op.outputs[0]] = op.args[0]
-            return None
         if restored.keys().isdisjoint(op.args) or not (rule := axis_rule(op)) or not rule.reordered:
             return None
         rank = max(arg.ndim for arg in op.args)
@@ -60,7 +65,23 @@ def channels_last(outputs: Variables) -> Variables:
         )
         return [first(y) if y.ndim == rank else y for y in new.outputs]
 
-    return rewrite(outputs, move)
+    return transform(outputs, visit)
+
+
+def _around_convolutions(outputs: Variables) -> set[SDVariable]:
+    """What elementwise nodes tie to a convolution's input or result, and so has channels first."""
+    convolutions = [
+        op for op in sorted_ops(outputs) if isinstance(op, Conv) and not op.channels_last
+    ]
+    waiting = [x for op in convolutions for x in (op.args[0], op.outputs[0])]
+    found: set[SDVariable] = set()
+    readers = consumers(outputs) if waiting else {}
+    while waiting:
+        if (x := waiting.pop()) not in found:
+            found.add(x)
+            ties = (op for op in (x.op, *readers[x]) if isinstance(op, Elementwise))
+            waiting += (y for op in ties for y in (*op.args, *op.outputs) if y.shape == x.shape)
+    return found
 
 
 def kernels_last(outputs: Variables) -> Variables:
