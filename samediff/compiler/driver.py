@@ -51,7 +51,7 @@ class Compilation:
         for stage in recipe.stages:
             program = stage(program, self.job)
         if any(x is not None for x in state):
-            program = program.with_outputs(written_in_place(program.outputs, state))
+            program = program.with_outputs(written_in_place(program.outputs, state, target))
         self.outputs, self.sources = program.outputs, program.leaves()
         self._donated, self._state_count = [x for x in state if x is not None], len(state)
 

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from samediff.compiler.foresight import will_fail
 from samediff.compiler.padding.joining import UncheckedSlice
+from samediff.compiler.target import Target
 from samediff.graph import DType, DynamicCustomOp, SDVariable, Shape, literal
 from samediff.graph.context import deriving
 from samediff.graph.effects import current_effects
 from samediff.graph.rewrite import Variables, redirected
+from samediff.graph.traversal import dependents, sorted_ops
 from samediff.graph.types import BOOL, INT64, concrete
 from samediff.ops import array
 from samediff.ops.array.scattering import Scatter
@@ -35,13 +38,42 @@ class _Failed(DynamicCustomOp, _registered=False):
         return [()]
 
 
-def written_in_place(outputs: Variables, old: Sequence[SDVariable | None]) -> Variables:
+def written_in_place(
+    outputs: Variables, old: Sequence[SDVariable | None], target: Target
+) -> Variables:
     """`outputs`, the last of which take the place of `old` values, or give those if a check fails.
 
-    Choosing between two whole caches would copy one, so a write into a part is undone by another.
-    Fences fix the order: read the part, write, use the cache, undo. Without them XLA repeats the
-    write inside each reader, on a copy.
+    Choosing between two whole caches would copy one, so only the part that is written is chosen.
+    Fences fix the order. Without them XLA repeats the write inside each reader, on a copy.
     """
+    new = outputs[len(outputs) - len(old) :]
+    with deriving(outputs[0].sd, "state"):
+        parts = {
+            y: part
+            for x, y in zip(old, new, strict=True)
+            if x is not None and y.op and (part := _overwritten(x, y.op)) is not None
+        }
+        failed = will_fail(outputs, dependents(sorted_ops(outputs), parts)) if parts else None
+        if failed is None:
+            return _undone_afterwards(outputs, old)
+        fenced = {}
+        for y, part in parts.items():
+            assert y.op
+            whole, places, block = y.op.args
+            args: Variables = whole, places, array.where(failed, part, block)
+            if target.runs_on_cpu:  # a GPU reads and writes the part in one kernel
+                args = Fence.node(*args).outputs
+            fenced[y] = Fence.of(y.op.rebuilt(args).outputs[0])
+        failed, *results = redirected([failed, *outputs], fenced)
+        results = list(Fence.node(*results).outputs)
+        for i, (x, y) in enumerate(zip(old, new, strict=True), len(outputs) - len(old)):
+            if x is not None and (y.op is None or y not in parts or y.op.args[0] is not x):
+                results[i] = array.where(failed, x, results[i])
+    return results
+
+
+def _undone_afterwards(outputs: Variables, old: Sequence[SDVariable | None]) -> Variables:
+    """Where a check needs what is written: read the part, write, use the cache, and undo."""
     first, fenced, undoing = len(outputs) - len(old), {}, {}
     with deriving(outputs[0].sd, "state"):
         for i, (x, y) in enumerate(zip(old, outputs[first:], strict=True), first):

@@ -39,7 +39,8 @@ _CUDA_OPTIONS_WHEN_ALIGNED: dict[str, Any] = {"xla_disable_hlo_passes": "cublas-
 
 # Kernels that do not depend on each other may overlap, which hides the small ones. With no limit
 # that doubled the memory and the time of a large training step, so there only neighbours do. With
-# a model's loops it took half as much memory again, for no gain.
+# a model's loops it took half as much memory again, for no gain. With an engine's caches the graph
+# was so wide that it took longer to launch than to run.
 _SCHEDULING = "xla_gpu_command_buffer_scheduling_mode"
 _CUDA_OPTIONS_WHEN_SMALL: dict[str, Any] = {_SCHEDULING: "CONCURRENT"}
 _CUDA_OPTIONS_WHEN_LARGE: dict[str, Any] = {_SCHEDULING: "CONCURRENT_REGIONS"}
@@ -101,7 +102,7 @@ def _is_aligned(jaxpr: Jaxpr) -> bool:
 
 
 def _wanted_options(
-    jaxpr: Jaxpr, target: Target, tune: bool, repeats_a_step: bool
+    jaxpr: Jaxpr, target: Target, tune: bool, repeats_a_step: bool, has_state: bool
 ) -> dict[str, Any]:
     counts, wanted = primitives(jaxpr), dict(_CUDA_OPTIONS)
     products = counts["dot_general"] + counts["conv_general_dilated"]
@@ -113,9 +114,8 @@ def _wanted_options(
     if not has_loops:
         wanted |= _CUDA_OPTIONS_WITHOUT_LOOPS
     if not has_loops or repeats_a_step:
-        wanted |= (
-            _CUDA_OPTIONS_WHEN_SMALL if products <= _FEW_PRODUCTS else _CUDA_OPTIONS_WHEN_LARGE
-        )
+        is_small = products <= _FEW_PRODUCTS and not has_state
+        wanted |= _CUDA_OPTIONS_WHEN_SMALL if is_small else _CUDA_OPTIONS_WHEN_LARGE
     if counts["conv_general_dilated"]:  # which XLA may turn into products of any dims
         start_cudnn().result()
     elif _is_aligned(jaxpr):
@@ -157,7 +157,9 @@ def lower(
         traced = jitted.trace(*example)
         lowered = traced.lower()
     warn_of_an_idle_gpu()
-    wanted = _wanted_options(traced.jaxpr.jaxpr, target, options.tune_xla, repeats_a_step)
+    wanted = _wanted_options(
+        traced.jaxpr.jaxpr, target, options.tune_xla, repeats_a_step, keeps_fences
+    )
     if keeps_fences and target.runs_on_cpu:
         wanted = wanted | _CPU_OPTIONS_FOR_FENCES
     return Lowered(lowered, {k: v for k, v in wanted.items() if _is_accepted(k, v)})

@@ -22,7 +22,6 @@ from samediff.runtime.cache import BoundedCache
 
 Run = Callable[[Sequence[HostArray], bool], Sequence[HostArray]]  # from feeds, and `strict`
 _REMEMBERED_VERDICTS = 4096
-_AT_ONCE_ON_A_GPU = 2  # one batch is joined and uploaded while the other runs
 
 
 class _Waiting(NamedTuple):
@@ -36,7 +35,7 @@ class _Waiting(NamedTuple):
 
 
 class Merger:
-    """What arrives while the device is busy makes the next batch."""
+    """One batch runs at a time. What arrives meanwhile makes the next."""
 
     def __init__(self, plan: Plan) -> None:
         if not plan.padded_dims:
@@ -60,30 +59,25 @@ class Merger:
         for number, profile in enumerate(plan.profiles):
             if isinstance(verdict := self._verdict(number, at_bound(profile, "opt")), MixesRows):
                 raise verdict
-        self._lock, self._free_lanes = (
-            threading.Lock(),
-            _AT_ONCE_ON_A_GPU if plan.target.is_cuda else 1,
-        )
+        self._lock, self._is_busy = threading.Lock(), False
         self._waiting: list[_Waiting] = []
-        self._worker = ThreadPoolExecutor(self._free_lanes, "samediff-merger")
+        self._worker = ThreadPoolExecutor(1, "samediff-merger")
 
     def execute(self, profile: int, feeds: Sequence[HostArray], run: Run, strict: bool) -> Any:
-        """A request's outputs. If a lane is free, it runs at once, in the caller's thread."""
+        """A request's outputs. If nothing else runs, it runs at once, in the caller's thread."""
         with self._lock:
-            if was_busy := not self._free_lanes:
+            was_busy, self._is_busy = self._is_busy, True
+            if was_busy:
                 self._waiting.append(request := self._request(profile, feeds, run, strict))
-            else:
-                self._free_lanes -= 1
         if was_busy:
             return request.result.result()
         try:
             return run(feeds, strict)
         finally:
             with self._lock:
-                if self._waiting:
+                self._is_busy = bool(self._waiting)
+                if self._is_busy:
                     self._worker.submit(self._drain)
-                else:
-                    self._free_lanes += 1
 
     def enqueue(
         self, profile: int, feeds: Sequence[HostArray], run: Run, strict: bool
@@ -91,9 +85,9 @@ class Merger:
         """The same, with no wait."""
         with self._lock:
             self._waiting.append(request := self._request(profile, feeds, run, strict))
-            if self._free_lanes:
+            if not self._is_busy:
                 self._worker.submit(self._drain)
-                self._free_lanes -= 1
+                self._is_busy = True
         return request.result
 
     def _request(
@@ -130,8 +124,7 @@ class Merger:
                     rows += each.rows
                 else:
                     rest.append(each)
-            self._waiting = rest
-            self._free_lanes += not batch
+            self._waiting, self._is_busy = rest, bool(batch)
             return batch
 
     def _run_together(self, batch: Sequence[_Waiting]) -> list[list[HostArray]]:

@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from samediff import Engine, SameDiff, SameDiffError
+from samediff.graph.traversal import sorted_ops
 from samediff.inference import ErrorCode, Profiler
 from tests.inference.support import normal, refused, xla_compiles
 from tests.padding import poisoned
@@ -243,3 +244,20 @@ def test_queued_runs_go_on_from_the_old_state_after_one_that_fails():
     with pytest.raises(SameDiffError, match="7"):
         failing.result()
     assert context.get_state("total") == 14
+
+
+@pytest.mark.parametrize("reads_the_cache", [False, True])
+def test_a_failed_check_leaves_a_cache_as_it_was(sd, reads_the_cache):
+    """A check that can be made first holds the write back, and any other undoes it."""
+    cache, entry = sd.state("cache", np.int32([0, 1, 0])), sd.placeholder("entry", (1,), "int32")
+    written = sd.array.dynamic_update_slice(cache, entry, sd.placeholder("place", (1,), "int32"))
+    found = sd.array.take(sd.constant([5.0, 6, 7]), written if reads_the_cache else entry)
+    engine = sd.build_engine(found.rename("found"), updates={cache: written})
+    context = engine.create_execution_context()
+    assert context.execute({"entry": [2], "place": [0]})["found"][0] == 7
+    for entry, place in ((9, 2), (1, 3)):
+        with pytest.raises(SameDiffError):
+            context.execute({"entry": [entry], "place": [place]})
+        assert context.get_state("cache").tolist() == [2, 1, 0]
+    ops = sorted_ops(engine._router.variants()[0].compilation.outputs)
+    assert [op.op_name for op in ops].count("dynamic_update_slice") == 1 + reads_the_cache
