@@ -61,7 +61,8 @@ def written_in_place(
             assert y.op
             whole, places, block = y.op.args
             args: Variables = whole, places, array.where(failed, part, block)
-            if target.runs_on_cpu:  # a GPU reads and writes the part in one kernel
+            # A GPU reads and writes a slice in one kernel.
+            if target.runs_on_cpu or isinstance(y.op, Scatter):
                 args = Fence.node(*args).outputs
             fenced[y] = Fence.of(y.op.rebuilt(args).outputs[0])
         failed, *results = redirected([failed, *outputs], fenced)

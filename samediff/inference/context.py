@@ -86,12 +86,7 @@ class ExecutionContext:
     @recorded()
     def execute(self, feeds: Feeds | None = None, *, on_device: bool = False) -> dict[str, Any]:
         """Runs and waits. Gives the outputs by name: NumPy, or with `on_device` JAX arrays."""
-
-        def request() -> dict[str, Any]:
-            return self._start(self._read(feeds), awaited=not on_device)._finish(on_device)
-
-        turns = self._engine._turns
-        return turns.run(request) if turns else request()
+        return self._start(self._read(feeds), awaited=not on_device)._finish(on_device)
 
     @recorded()
     def enqueue(self, feeds: Feeds | None = None) -> Request:

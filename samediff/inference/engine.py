@@ -30,7 +30,6 @@ from samediff.inference.profiles import Extent, InputSizes, Range, at_bound, wit
 from samediff.inference.routes import Router
 from samediff.inference.state import State
 from samediff.inference.summary import summarise
-from samediff.inference.turns import Turns
 from samediff.inference.variant import Variant
 from samediff.inference.weights import Weights
 from samediff.runtime.cache import BoundedCache
@@ -62,7 +61,6 @@ class Engine:
         self._typed: BoundedCache[Variables] = BoundedCache(plan.options.cache_size)
         buckets = [Buckets(plan, i) for i in range(len(plan.profiles))]
         self._merger = Merger(plan) if plan.settings.merge_requests else None
-        self._turns = Turns() if plan.target.is_cuda and not self._merger else None
         weights = Weights({name: np.asarray(x._stored()) for name, x in plan.weights.items()})
         self._router = Router(plan, buckets, weights, checksum)
 
