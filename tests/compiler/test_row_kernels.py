@@ -114,6 +114,10 @@ def test_a_blocks_backward_pass_reads_only_the_sum_that_the_norm_read():
     assert [x.dtype for x in backward.args if x.shape == y.shape] == [sd.dtype] * 2
 
 
+def test_a_number_with_axes_is_written_into_the_code(sd):
+    assert check([sd.nn.rms_norm(array(sd, 3, 8)) * np.float32([[2.5]])]) == {"row_kernel": 1}
+
+
 def test_a_label_out_of_range_still_raises(sd):
     labels = sd.placeholder("labels", (2,), "int32")
     loss = sd.loss.softmax_cross_entropy(array(sd, 2, 5), labels)

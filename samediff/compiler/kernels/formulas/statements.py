@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from samediff.compiler.kernels.formulas.primitives import translate
-from samediff.compiler.kernels.formulas.values import KernelValue, Kind, in_order
+from samediff.compiler.kernels.formulas.values import KernelValue, Kind, in_order, number, spread
 from samediff.compiler.kernels.kernel import Refusal
 from samediff.graph.effects import Effects, collecting
 from samediff.graph.evaluate import evaluate
@@ -23,9 +24,13 @@ def formulas(inputs: Variables, outputs: Variables) -> tuple[list[KernelValue], 
 
     types = [jax.ShapeDtypeStruct(concrete(x.shape), x.dtype) for x in inputs]
     with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
-        jaxpr = jax.make_jaxpr(run)(*types).jaxpr
+        traced = jax.make_jaxpr(run)(*types)
+    jaxpr = traced.jaxpr
     variables: list[Any] = [*jaxpr.invars, *jaxpr.constvars]
     known = {x: KernelValue(Kind.FIXED, x.aval.shape, x.aval.dtype) for x in variables}
+    for x, constant in zip(variables[len(inputs) :], map(np.asarray, traced.consts), strict=True):
+        if constant.size == 1:
+            known[x] = spread(number(constant.item(), x.aval.dtype), x.aval.shape, ())
     return [known[x] for x in jaxpr.invars], translate(jaxpr, known)
 
 
