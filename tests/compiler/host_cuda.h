@@ -44,7 +44,8 @@ template <class T> T __shfl_xor_sync(unsigned, T x, int bits) {
 
 inline unsigned __byte_perm(unsigned a, unsigned b, unsigned picks) {
   unsigned word = 0;
-  for (int i = 0; i < 4; i++) word |= (((unsigned long long)b << 32 | a) >> (picks >> 4 * i & 7) * 8 & 255) << 8 * i;
+  for (int i = 0; i < 4; i++)
+    word |= (((unsigned long long)b << 32 | a) >> (picks >> 4 * i & 7) * 8 & 255) << 8 * i;
   return word;
 }
 
@@ -63,14 +64,16 @@ template <class T> unsigned word_of(T, float low, float high) {
 }
 
 // By the layouts that PTX's manual gives for m16n8k16.
-template <class T> void multiply_add(T, float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+template <class T>
+void multiply_add(T, float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   struct Words { unsigned a[4], b[2]; };
   auto half = [](unsigned word, int k) { return widen(T{(unsigned short)(word >> k % 2 * 16)}); };
   ::exchange(Words{{a[0], a[1], a[2], a[3]}, {b0, b1}}, [&](auto of) {
     for (int i = 0; i < 4; i++) {
       const int lane = threadIdx.x % 32, row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
       for (int k = 0; k < 16; k++) {
-        c[i] += half(of(row % 8 * 4 + k % 8 / 2).a[row / 8 + k / 8 * 2], k) * half(of(column * 4 + k % 8 / 2).b[k / 8], k);
+        c[i] += half(of(row % 8 * 4 + k % 8 / 2).a[row / 8 + k / 8 * 2], k) *
+                half(of(column * 4 + k % 8 / 2).b[k / 8], k);
       }
     }
     return 0;

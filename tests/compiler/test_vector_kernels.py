@@ -68,6 +68,12 @@ def test_the_sum_of_two_products_joins_only_one_of_them(sd):
     assert check(y, normal(1, 6).astype("float32")).count("vector_kernel") == 2
 
 
+def test_a_sum_over_the_rows_stays_outside(sd):
+    x, bias = sd.placeholder("x", (3, 6)), array(sd, 6)
+    y = (x * sd.grad(sd.math.sin(x + bias), bias)) @ array(sd, 6, 4)
+    assert {"vector_kernel", "sum_to"} <= {*check(y, normal(3, 6).astype("float32"))}
+
+
 def test_many_rows_and_fed_weights_stay_on_cublas(sd):
     x = sd.placeholder("x", (300, 6))
     y = (x @ array(sd, 6, 6))[:1] @ x.T

@@ -21,6 +21,7 @@ from samediff.compiler.kernels.rows.writer import RowWriter, lanes_for, row_help
 from samediff.compiler.passes.weights import MatMulByOutput
 from samediff.graph import DynamicCustomOp, SDVariable
 from samediff.graph.rewrite import Variables, redirected
+from samediff.graph.subgraph import Subgraph
 from samediff.graph.traversal import consumers, leaves, sorted_ops
 from samediff.graph.types import FLOATS, byte_count, concrete
 from samediff.ops.array.joining import Split
@@ -33,6 +34,12 @@ _LONGEST_VECTOR_BYTES = 40 << 10  # of shared memory
 # Each row reads the weights again, so with several this is only for products too small for cuBLAS.
 _MOST_ROWS, _MOST_MULTIPLICATIONS = 256, 2**22
 _MOST_NEIGHBOURS = 12
+_PLACES: dict[Per | None, str] = {
+    Per.CELL: "row * OUTPUTS + output",
+    Per.COLUMN: "output",
+    Per.ROW: "row",
+    Per.MATRIX: "0",
+}
 
 
 class VectorProduct(Region, _registered=False):
@@ -68,25 +75,9 @@ class VectorKernel(RegionKernel, _registered=False):
         split = next((each for each in body.ops if isinstance(each, Split)), product)
         given, made = _matrix_of(x), _matrix_of(split.outputs[0])
         before = RowWriter(body.inputs, [x], given)
-
-        others = [each for each in leaves([y], {*split.outputs}) if each.op is None]
-        values, (result,) = formulas([*split.outputs, *others], [y])
-        names = {value: f"totals[{i}]" for i, value in enumerate(values[: len(split.outputs)])}
-        places = {Per.CELL: "row * OUTPUTS + output", Per.COLUMN: "output", Per.ROW: "row"}
-        numbers, operands = {each: i for i, each in enumerate(body.inputs)}, []
-        for value, each in zip(values[len(names) :], others, strict=True):
-            names[value], place = (
-                f"operand{numbers[each]}",
-                places.get(made.role(each) or Per.MATRIX, 0),
-            )
-            operands.append(f"const auto {names[value]} = widen(input{numbers[each]}[{place}]);")
-        after = statements([result], names)
-        after.append(
-            f"result0[row * OUTPUTS + output] = narrow<{result.stored_type}>({names[result]});"
-        )
-
+        operands, after = _epilogue(body, split.outputs, made)
         team, (stored, wide) = min(_WARP, lanes_for(given.packs, 1)), C_TYPES[str(x.dtype)]
-        parameters = before.parameters[:-1] + pointers("result", [result.stored_type], False)
+        parameters = before.parameters[:-1] + pointers("result", [C_TYPES[str(y.dtype)][0]], False)
         source = row_helpers(given, given.rows, _THREADS, 1) + filled(
             "vector_product.cu",
             stored=stored,
@@ -96,7 +87,7 @@ class VectorKernel(RegionKernel, _registered=False):
             team=team,
             early=_EARLY_PACKS // len(split.outputs),
             parameters=",\n    ".join(parameters),
-            weights=f"input{numbers[weights]}",
+            weights=next(f"input{i}" for i, each in enumerate(body.inputs) if each is weights),
             operands=operands,
             before=before.setup + before.work,
             after=after,
@@ -106,6 +97,22 @@ class VectorKernel(RegionKernel, _registered=False):
 
     def results(self, *arrays: jax.Array) -> list[jax.Array]:
         return self.launch(arrays, [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in self.outputs])
+
+
+def _epilogue(body: Subgraph, totals: Variables, matrix: Matrix) -> tuple[list[str], list[str]]:
+    """The lines that load an output's other operands, and those that make it from its totals."""
+    others = [x for x in leaves(body.outputs, {*totals}) if x.op is None]
+    values, (result,) = formulas([*totals, *others], body.outputs)
+    names = {value: f"totals[{i}]" for i, value in enumerate(values[: len(totals)])}
+    numbers, loads = {x: i for i, x in enumerate(body.inputs)}, []
+    for value, x in zip(values[len(totals) :], others, strict=True):
+        names[value] = f"operand{numbers[x]}"
+        loads.append(
+            f"const auto {names[value]} = widen(input{numbers[x]}[{_PLACES[matrix.role(x)]}]);"
+        )
+    lines = statements([result], names)
+    store = f"result0[{_PLACES[Per.CELL]}] = narrow<{result.stored_type}>({names[result]});"
+    return loads, [*lines, store]
 
 
 def _matrix_of(x: SDVariable) -> Matrix:
@@ -134,7 +141,8 @@ def _work_before(
         x = waiting.pop(0)
         if x not in free or x.op is None or x.op in ops or not matrix.admits(x.op):
             continue
-        if all(ops.issuperset(readers.get(y, ())) for y in x.op.outputs):
+        is_private = all(ops.issuperset(readers.get(y, ())) for y in x.op.outputs)
+        if is_private and matrix.role(x) is not Per.COLUMN:  # a sum of columns needs every row
             ops.add(x.op)
             waiting += x.op.args
     return ops
@@ -145,27 +153,24 @@ def _work_after(
 ) -> tuple[set[DynamicCustomOp], SDVariable]:
     """A chain of elementwise nodes, and its end. It may join two halves, as a gate does."""
     ops: set[DynamicCustomOp] = set()
-    y = product.outputs[0]
-    for _ in range(_MOST_NEIGHBOURS):
-        reader, *others = readers[y]
-        steps = [reader]
-        if isinstance(reader, Split) and reader.axis == y.ndim - 1 and not ops:
-            halves = [readers.get(each, [None]) for each in reader.outputs]
-            is_joined = len(halves) == 2 and len(halves[0]) == 1 and halves[0] == halves[1]
-            reader = (
-                halves[0][0] if is_joined and len({x.shape for x in reader.outputs}) == 1 else None
-            )
-            steps.append(reader)
-        if (
-            others
-            or reader is None
-            or not (isinstance(reader, Elementwise) or only_reshapes(reader))
-        ):
+    y = part = product.outputs[0]
+    while len(ops) < _MOST_NEIGHBOURS and len(readers[y]) == 1 and (reader := readers[y][0]):
+        steps = {reader}
+        if not ops and (gate := _joiner_of_halves(reader, readers)):
+            part, reader, steps = reader.outputs[0], gate, {reader, gate}
+        matrix, result = _matrix_of(part), reader.outputs[0]
+        is_simple = isinstance(reader, Elementwise) or only_reshapes(reader)
+        if not (is_simple and matrix.admits(reader) and matrix.role(result) is Per.CELL):
             break
-        matrix = _matrix_of(steps[0].outputs[0] if steps[0] and steps[1:] else y)
-        result = reader.outputs[0]
-        if not matrix.admits(reader) or matrix.role(result) is not Per.CELL or result not in free:
+        if result not in free:
             break
-        ops.update(filter(None, steps))
-        y = result
+        ops, y = ops | steps, result
     return ops, y
+
+
+def _joiner_of_halves(op: DynamicCustomOp, readers: _Readers) -> DynamicCustomOp | None:
+    """The only reader of both halves, if `op` splits its last axis in two."""
+    if not isinstance(op, Split) or op.axis != op.args[0].ndim - 1 or len(op.outputs) != 2:
+        return None
+    (a, b), (first, second) = op.outputs, (readers.get(x, [None]) for x in op.outputs)
+    return first[0] if a.shape == b.shape and len(first) == 1 and first == second else None

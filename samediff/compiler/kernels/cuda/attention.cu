@@ -21,15 +21,19 @@ constexpr int RUN = WORDS / 4 < 4 ? WORDS / 4 : 4;  // words of a query or a key
 typedef Pack<unsigned, RUN> Features[WORDS / 4 / RUN];
 #define HIDDEN __uint_as_float(0xff800000)
 
-__device__ inline const unsigned* place(const unsigned* x, Source source, int batch, int token, int head) {
+__device__ inline const unsigned* place(const unsigned* x, Source source, int batch, int token,
+                                        int head) {
   return x + (((int64)batch * source.length + token) * source.heads + source.first + head) * WORDS;
 }
 __device__ inline void fetch(Features& into, const unsigned* from, bool exists, int t) {
 #pragma unroll
-  for (int i = 0; i < WORDS / 4 / RUN; i++) into[i] = load_if<RUN>(exists, from + (4 * i + t) * RUN);
+  for (int i = 0; i < WORDS / 4 / RUN; i++)
+    into[i] = load_if<RUN>(exists, from + (4 * i + t) * RUN);
 }
 __device__ inline unsigned word(const Features& x, int i) { return x[i / RUN].at[i % RUN]; }
-__device__ inline float power(float score, float peak) { return exponential(score == peak ? 0 : score - peak); }
+__device__ inline float power(float score, float peak) {
+  return exponential(score == peak ? 0 : score - peak);
+}
 
 // What a lane has of one query so far: a quarter of its features.
 struct Partial { float peak, total, mixed[SIZE / 4]; };
@@ -70,7 +74,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, $resident) KERNEL(
 #pragma unroll
       for (int e = 0; e < 2; e++) {
         const int key = first_key + 8 * n + 2 * t + e;
-        values[n][e] = load_if<WORDS / 8>(is_key(key), place(v, VALUE, batch, key, key_head) + g * WORDS / 8);
+        values[n][e] =
+            load_if<WORDS / 8>(is_key(key), place(v, VALUE, batch, key, key_head) + g * WORDS / 8);
       }
     }
 
@@ -80,9 +85,11 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, $resident) KERNEL(
 #pragma unroll
     for (int i = 0; i < TILES * STEP / 8; i++) {
       const int m = i % TILES, n = i / TILES;
-      const int64 row = BIAS_BY_QUERY ? (int64)bias_plane * GROUPS * TILES + first_query / 16 + m : bias_plane;
+      const int64 row =
+          BIAS_BY_QUERY ? (int64)bias_plane * GROUPS * TILES + first_query / 16 + m : bias_plane;
       const int64 tile = row * KEY_TILES + first_key / 8 + n;
-      biases[m][n] = load_if<COUNT>(HAS_BIAS, bias + (BIAS_BY_QUERY ? tile * WARP + lane : tile * 4 + t) * COUNT);
+      biases[m][n] = load_if<COUNT>(
+          HAS_BIAS, bias + (BIAS_BY_QUERY ? tile * WARP + lane : tile * 4 + t) * COUNT);
     }
 
 #pragma unroll
@@ -93,12 +100,14 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, $resident) KERNEL(
 #pragma unroll
         for (int i = 0; i < WORDS / 4; i += 2) {
           const Features &upper = queries[2 * m], &lower = queries[2 * m + 1];
-          const unsigned a[4] = {word(upper, i), word(lower, i), word(upper, i + 1), word(lower, i + 1)};
+          const unsigned a[4] = {word(upper, i), word(lower, i), word(upper, i + 1),
+                                 word(lower, i + 1)};
           multiply_add(Stored(), scores[n], a, word(keys[n], i), word(keys[n], i + 1));
         }
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-          const int key = first_key + 8 * n + 2 * t + i % 2, query = first_query + 16 * m + i / 2 * 8 + g;
+          const int key = first_key + 8 * n + 2 * t + i % 2,
+                    query = first_query + 16 * m + i / 2 * 8 + g;
           const float term = biases[m][n].at[i % COUNT];
           const float score = term <= ABSORBING ? term : fma(scores[n][i], SCALE, term);
           scores[n][i] = (HAS_BIAS || is_key(key)) && (!CAUSAL || key <= query) ? score : HIDDEN;
@@ -110,7 +119,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, $resident) KERNEL(
         const int r = 2 * m + half;
         float peak = peaks[r];
 #pragma unroll
-        for (int n = 0; n < STEP / 8; n++) peak = fmax(peak, fmax(scores[n][2 * half], scores[n][2 * half + 1]));
+        for (int n = 0; n < STEP / 8; n++)
+          peak = fmax(peak, fmax(scores[n][2 * half], scores[n][2 * half + 1]));
         peak = fmax(peak, from_partner(peak, 1));
         peak = fmax(peak, from_partner(peak, 2));
         const float kept = STEPS > 1 ? power(peaks[r], peak) : 1;
@@ -129,11 +139,13 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, $resident) KERNEL(
       for (int n = 0; n < STEP / 8; n += 2) {
         unsigned a[4];
 #pragma unroll
-        for (int i = 0; i < 4; i++) a[i] = word_of(Stored(), scores[n + i / 2][i % 2 * 2], scores[n + i / 2][i % 2 * 2 + 1]);
+        for (int i = 0; i < 4; i++)
+          a[i] = word_of(Stored(), scores[n + i / 2][i % 2 * 2], scores[n + i / 2][i % 2 * 2 + 1]);
 #pragma unroll
         for (int j = 0; j < SIZE / 8; j++) {
           auto of_two_keys = [&](int n) {
-            return __byte_perm(values[n][0].at[j / 2], values[n][1].at[j / 2], j % 2 ? 0x7632 : 0x5410);
+            return __byte_perm(values[n][0].at[j / 2], values[n][1].at[j / 2],
+                               j % 2 ? 0x7632 : 0x5410);
           };
           multiply_add(Stored(), mixed[m][j], a, of_two_keys(n), of_two_keys(n + 1));
         }
@@ -145,7 +157,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, $resident) KERNEL(
     Partial own = {peaks[r], totals[r] + from_partner(totals[r], 1)};
     own.total += from_partner(own.total, 2);
 #pragma unroll
-    for (int i = 0; i < SIZE / 4; i++) own.mixed[i] = mixed[r / 2][i % (SIZE / 8)][r % 2 * 2 + i / (SIZE / 8)];
+    for (int i = 0; i < SIZE / 4; i++)
+      own.mixed[i] = mixed[r / 2][i % (SIZE / 8)][r % 2 * 2 + i / (SIZE / 8)];
     return own;
   };
   auto finish = [&](int r, const Partial& whole) {
@@ -153,8 +166,10 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, $resident) KERNEL(
     const float share = whole.total == 0 ? 1 : 1 / whole.total;
     Pack<unsigned, WORDS / 4> words;
 #pragma unroll
-    for (int i = 0; i < WORDS / 4; i++) words.at[i] = word_of(Stored(), whole.mixed[2 * i] * share, whole.mixed[2 * i + 1] * share);
-    if (query < QUERIES) store(out + (((int64)batch * QUERIES + query) * HEADS + head) * WORDS + t * WORDS / 4, words);
+    for (int i = 0; i < WORDS / 4; i++)
+      words.at[i] = word_of(Stored(), whole.mixed[2 * i] * share, whole.mixed[2 * i + 1] * share);
+    if (query < QUERIES)
+      store(out + (((int64)batch * QUERIES + query) * HEADS + head) * WORDS + t * WORDS / 4, words);
   };
 
   if constexpr (SPLITS == 1) {
@@ -175,7 +190,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, $resident) KERNEL(
         const float kept = power(part.peak, whole.peak);
         whole.total = fma(part.total, kept, whole.total);
 #pragma unroll
-        for (int i = 0; i < SIZE / 4; i++) whole.mixed[i] = fma(part.mixed[i], kept, whole.mixed[i]);
+        for (int i = 0; i < SIZE / 4; i++)
+          whole.mixed[i] = fma(part.mixed[i], kept, whole.mixed[i]);
       }
       finish(r, whole);
     }

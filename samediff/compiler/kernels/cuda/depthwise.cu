@@ -24,7 +24,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) KERNEL(
   for (int tap = 0; tap < WINDOW_HEIGHT * WINDOW_WIDTH; tap++) {
     const auto pack = load<VEC>($weights + tap * CHANNELS + channel);
 #pragma unroll
-    for (int e = 0; e < VEC; e++) taps[tap / WINDOW_WIDTH][tap % WINDOW_WIDTH][e] = widen(pack.at[e]);
+    for (int e = 0; e < VEC; e++)
+      taps[tap / WINDOW_WIDTH][tap % WINDOW_WIDTH][e] = widen(pack.at[e]);
   }
 
   Wide totals[TILE_HEIGHT][TILE_WIDTH][VEC] = {};
@@ -36,7 +37,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) KERNEL(
     for_taps_on(r, [&](int i, int j, int down, int across) {
 #pragma unroll
       for (int e = 0; e < VEC; e++) {
-        totals[i][j][e] = fma(taps[down][across][e], row[j * STRIDE_ACROSS + across][e], totals[i][j][e]);
+        totals[i][j][e] =
+            fma(taps[down][across][e], row[j * STRIDE_ACROSS + across][e], totals[i][j][e]);
       }
     });
 

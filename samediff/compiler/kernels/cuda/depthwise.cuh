@@ -9,7 +9,8 @@ constexpr int STRIDE_DOWN = $stride_down, STRIDE_ACROSS = $stride_across, TOP = 
 constexpr int TILE_HEIGHT = $tile_height, TILE_WIDTH = $tile_width;
 
 constexpr int PACKS = CHANNELS / VEC;
-constexpr int TILES_ACROSS = parts(OUT_WIDTH, TILE_WIDTH), TILES_DOWN = parts(OUT_HEIGHT, TILE_HEIGHT);
+constexpr int TILES_ACROSS = parts(OUT_WIDTH, TILE_WIDTH),
+              TILES_DOWN = parts(OUT_HEIGHT, TILE_HEIGHT);
 constexpr int TILES = IMAGES * TILES_DOWN * TILES_ACROSS;
 constexpr int SPAN_DOWN = (TILE_HEIGHT - 1) * STRIDE_DOWN + WINDOW_HEIGHT;
 constexpr int SPAN_ACROSS = (TILE_WIDTH - 1) * STRIDE_ACROSS + WINDOW_WIDTH;
@@ -28,7 +29,8 @@ struct Tile {
            (OUT_WIDTH % TILE_WIDTH == 0 || left + j < OUT_WIDTH);
   }
   __device__ int64 output(int i, int j) const {
-    const int64 corner = (((int64)image * OUT_HEIGHT + top) * OUT_WIDTH + left) * CHANNELS + channel;
+    const int64 corner =
+        (((int64)image * OUT_HEIGHT + top) * OUT_WIDTH + left) * CHANNELS + channel;
     return corner + (i * OUT_WIDTH + j) * CHANNELS;
   }
 
@@ -36,15 +38,20 @@ struct Tile {
   template <class T, class Change>
   __device__ void read(const T* x, int r, Wide (&row)[SPAN_ACROSS][VEC], Change change) const {
     const int first_row = top * STRIDE_DOWN - TOP, first_column = left * STRIDE_ACROSS - LEFT;
-    const T* corner = x + (((int64)image * HEIGHT + first_row) * WIDTH + first_column) * CHANNELS + channel;
+    const T* corner =
+        x + (((int64)image * HEIGHT + first_row) * WIDTH + first_column) * CHANNELS + channel;
     auto exists = [&](int c) {
-      const bool is_inner_row = r >= TOP && (TILES_DOWN - 1) * TILE_HEIGHT * STRIDE_DOWN + r - TOP < HEIGHT;
-      const bool is_inner = c >= LEFT && (TILES_ACROSS - 1) * TILE_WIDTH * STRIDE_ACROSS + c - LEFT < WIDTH;
-      return (is_inner_row || unsigned(first_row + r) < HEIGHT) & (is_inner || unsigned(first_column + c) < WIDTH);
+      const bool is_inner_row =
+          r >= TOP && (TILES_DOWN - 1) * TILE_HEIGHT * STRIDE_DOWN + r - TOP < HEIGHT;
+      const bool is_inner =
+          c >= LEFT && (TILES_ACROSS - 1) * TILE_WIDTH * STRIDE_ACROSS + c - LEFT < WIDTH;
+      return (is_inner_row || unsigned(first_row + r) < HEIGHT) &
+             (is_inner || unsigned(first_column + c) < WIDTH);
     };
     Pack<T, VEC> packs[SPAN_ACROSS];
 #pragma unroll
-    for (int c = 0; c < SPAN_ACROSS; c++) packs[c] = load_if<VEC>(exists(c), corner + (r * WIDTH + c) * CHANNELS);
+    for (int c = 0; c < SPAN_ACROSS; c++)
+      packs[c] = load_if<VEC>(exists(c), corner + (r * WIDTH + c) * CHANNELS);
 #pragma unroll
     for (int c = 0; c < SPAN_ACROSS; c++) {
 #pragma unroll

@@ -12,8 +12,8 @@ __device__ inline void fill(Bytes* x, int64 place, int source) {
   }
 }
 
-extern "C" __global__ void KERNEL(
-    const Bytes*, const Bytes*, const int* key_sources, const int* value_sources, Bytes* k, Bytes* v) {
+extern "C" __global__ void KERNEL(const Bytes*, const Bytes*, const int* key_sources,
+                                  const int* value_sources, Bytes* k, Bytes* v) {
   const int64 place = ((int64)blockIdx.x * THREADS + threadIdx.x) / WARP;
   if (place >= PLACES) return;
   fill(k, place, key_sources[place]);

@@ -41,7 +41,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(
 #pragma unroll $unroll
     for (int slot = 0; slot < count; slot++) {
       const int64 place = place_of(first + slot);
-      const int now = (first + slot) % 2;  // a block reads one copy of a carry, and writes the other
+      // A block reads one copy of a carry, and writes the other.
+      const int now = (first + slot) % 2;
       $trip
       meet();
     }

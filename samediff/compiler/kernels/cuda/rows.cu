@@ -2,7 +2,8 @@
 // Sums over the rows are left as one partial sum for each block.
 
 // Adds up the seats' sums of each column, always in the same order.
-template <class T> __device__ inline void store_sums(T* partial, const Pack<T, VEC> (&sums)[CHUNKS]) {
+template <class T>
+__device__ inline void store_sums(T* partial, const Pack<T, VEC> (&sums)[CHUNKS]) {
   __shared__ Pack<T, VEC> of_seat[SEATS][LANES];
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; chunk++) {

@@ -35,7 +35,8 @@ template <class T> struct Line {
 // The total of a row, from that of each of its threads. Each use has shared memory of its own.
 template <class T, class Merge> __device__ inline T over_row(T total, Merge merge) {
 #pragma unroll
-  for (int bit = 1; bit < LANES && bit < WARP; bit *= 2) total = merge(total, from_partner(total, bit));
+  for (int bit = 1; bit < LANES && bit < WARP; bit *= 2)
+    total = merge(total, from_partner(total, bit));
   if constexpr (LANES > WARP) {
     __shared__ T of_warp[SEATS][parts(LANES, WARP)];
     if (LANE % WARP == 0) of_warp[SEAT][LANE / WARP] = total;

@@ -15,9 +15,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL(
   const int own = blockIdx.x % BLOCKS_OF_A_ROW * (THREADS / TEAM) + threadIdx.x / TEAM;
   const int output = minimum(own, OUTPUTS - 1), member = threadIdx.x % TEAM;
   auto place_in = [&](int turn) { return (turn * TEAM + member) * VEC; };
-  auto exists = [&](int turn) { return (turn + 1) * TEAM * VEC <= WIDTH || place_in(turn) < WIDTH; };
+  auto exists = [&](int turn) {
+    return (turn + 1) * TEAM * VEC <= WIDTH || place_in(turn) < WIDTH;
+  };
   auto fetch = [&](int turn, int part) {
-    return load_if<VEC>(exists(turn), $weights + ((int64)part * OUTPUTS + output) * WIDTH + place_in(turn));
+    return load_if<VEC>(exists(turn),
+                        $weights + ((int64)part * OUTPUTS + output) * WIDTH + place_in(turn));
   };
 
   // The weights are on their way while the vector is made.
@@ -47,7 +50,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL(
 #pragma unroll
       for (int part = 0; part < PARTS; part++) {
 #pragma unroll
-        for (int e = 0; e < VEC; e++) totals[part] = fma(widen(x.at[e]), widen(coming[turn][part].at[e]), totals[part]);
+        for (int e = 0; e < VEC; e++)
+          totals[part] = fma(widen(x.at[e]), widen(coming[turn][part].at[e]), totals[part]);
         if (TURNS > EARLY) coming[turn][part] = fetch(start + EARLY + turn, part);
       }
     }

@@ -76,6 +76,10 @@ class RowWriter:
         if arrays > _MOST_ARRAYS or len(self.values) > _MOST_FORMULAS or totals[_MOST_TOTALS:]:
             raise Refusal("too much work would share one pass")
 
+        sizes = {1, matrix.rows, matrix.width, matrix.rows * matrix.width}
+        if any(math.prod(x.shape + x.folded) not in sizes for x in self.values):
+            raise Refusal("an op computes along an axis of its own")
+
         self.has_totals = bool(totals)
         self.setup: list[str] = []
         self.work: list[str] = []
