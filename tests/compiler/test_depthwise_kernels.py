@@ -17,7 +17,7 @@ from tests.targets import H100, compiling_for
 
 
 def by_torch(y):
-    """Tap by tap. XLA's gradient lets a NaN into other channels, so it is no reference."""
+    """Tap by tap. On a CPU, XLA lets a NaN into other channels, so it is no reference."""
     x, weights = (torch.tensor(each.value.astype(float), requires_grad=True) for each in y.op.args)
     widths = [each.widths for each in y.op.placements(x.shape, weights.shape[2:])]
     padded, total = torch.nn.functional.pad(x, sum(widths[::-1], ())), 0
@@ -29,11 +29,17 @@ def by_torch(y):
     return [each.detach().numpy() for each in (total, x.grad, weights.grad)]
 
 
-def block(sd, shape, window, special=None, **geometry):
+def channel_by_channel(x, weights, bias, **geometry):
+    parts = (slice(c, c + 1) for c in range(x.shape[1]))
+    maps = [x.sd.cnn.conv(x[:, c], weights[c], bias[c], **geometry) for c in parts]
+    return x.sd.array.concatenate(maps, 1)
+
+
+def block(sd, shape, window, special=None, convolve=None, **geometry):
     batch, channels, *sides = shape
     x = sd.nn.swish(sd.array.moveaxis(array(sd, batch, *sides, channels, special=special), -1, 1))
     weights, bias = array(sd, channels, 1, *window), array(sd, channels)
-    y = sd.nn.swish(sd.cnn.depthwise_conv(x, weights, bias, **geometry))
+    y = sd.nn.swish((convolve or sd.cnn.depthwise_conv)(x, weights, bias, **geometry))
     return [y, y.mean(range(2, len(shape)))]
 
 
@@ -62,9 +68,11 @@ def test_any_geometry_and_any_number(data, dtype, special, mode):
     shape = data.draw(st.sampled_from([1, 3, 2, 0])), data.draw(st.sampled_from([2, 5, 8])), *sides
     padding = list(zip(each_axis(0, 3), each_axis(0, 3), strict=True))
     geometry = {"stride": stride, "padding": padding, "padding_mode": mode}
-    assert bool(check(block(SameDiff(dtype=dtype), shape, window, special, **geometry))) == all(
-        shape
+    fused, apart = (
+        block(SameDiff(dtype=dtype), shape, window, special, convolve, **geometry)
+        for convolve in (None, channel_by_channel)
     )
+    assert bool(check(fused, expected=[y.eval() for y in apart])) == all(shape)
 
     sd = SameDiff(dtype=dtype)
     x, weights = array(sd, *shape, special=special), array(sd, shape[1], 1, *window)
