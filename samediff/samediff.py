@@ -21,7 +21,7 @@ from samediff.evaluation.to_jax import to_jax
 from samediff.graph import Dim, DTypeLike, Operand, SDVariable, VariableType, surgery
 from samediff.graph.graph import Namespace
 from samediff.graph.java_names import JavaStatic, advice
-from samediff.graph.traversal import leaves
+from samediff.graph.traversal import leaves, unread
 from samediff.graph.types import HostArray
 from samediff.graph.variable import Feeds
 from samediff.inference import Engine
@@ -35,6 +35,7 @@ from samediff.ops.gradient.results import floats
 from samediff.ops.namespaces import OpGraph
 from samediff.ops.printing import printed
 from samediff.ops.substitution import substitute
+from samediff.quantization import editing
 from samediff.storage.container import PathLike
 from samediff.storage.weights import load_weights, save_weights
 from samediff.training import History, Listener, TrainingConfig, updates
@@ -210,6 +211,28 @@ class SameDiff(OpGraph):
         call `grad` only then; a warning names the derivatives that the edit makes wrong.
         """
         self._edited(self._build(surgery.replace, self, match, build))
+
+    def quantize(
+        self,
+        scheme: str,
+        data: Any = None,
+        outputs: Named | Sequence[Named] | None = None,
+        skip: Named | Sequence[Named] = (),
+        batch_size: int | None = None,
+    ) -> str:
+        """Makes the products that `outputs` need round their weights, and gives a table of them.
+
+        `scheme` is "int8_weights", "int4_weights", or "int8" or "float8", which round the inputs
+        too, and calibrate on `data`, as for `evaluate`. `outputs` are by default the loss, or with
+        none all that nothing reads. `skip` names products, weights, scopes or patterns to leave.
+        This is an edit, as `replace` is. Gradients pass straight through, so `fit` still trains.
+        """
+        ends = self._losses or unread(self.variables()) if outputs is None else [outputs]
+        keys = [key if isinstance(key, str) else key.name for key in _flat([skip])]
+        arguments = self._find(ends, "output"), scheme, data, keys, batch_size
+        successors, report = self._build(editing.quantize, *arguments)
+        self._edited(successors)
+        return report
 
     # Evaluating
 

@@ -15,7 +15,7 @@ FLOORS = [
     ["ops", "runtime"],
     ["compiler", "layers", "storage"],
     ["diagnostics", "display", "evaluation", "inference", "onnx", "training"],
-    ["persistence"],
+    ["persistence", "quantization"],
     ["samediff"],
     ["cli", "testing"],
     ["__init__", "__main__"],

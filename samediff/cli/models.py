@@ -1,6 +1,7 @@
 """Opens a saved graph, an ONNX file or an engine file as an engine."""
 
 import argparse
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from samediff.graph.types import HostArray
 from samediff.inference import Engine
 from samediff.inference.plan import PRECISIONS
 from samediff.inference.profiles import at_bound
+from samediff.quantization.editing import SCHEMES
 from samediff.samediff import SameDiff
 from samediff.storage.container import file_kind
 
@@ -36,6 +38,8 @@ _BUILD_OPTIONS = (
     "merge_requests",
     "no_tf32",
     "refittable",
+    "quantize",
+    "calibration",
 )
 
 
@@ -77,6 +81,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--merge-requests", action="store_true", help="run waiting requests as one batch"
+    )
+    group.add_argument(
+        "--quantize", choices=SCHEMES, help="round the products, as sd.quantize does"
+    )
+    group.add_argument(
+        "--calibration", metavar="FILE", help="a .npz file of inputs, for int8 and float8"
     )
     group.add_argument("--no-tf32", action="store_true", help="keep float32 products exact")
     group.add_argument("--refittable", action="store_true", help="let Engine.refit swap weights")
@@ -139,6 +149,12 @@ def open_engine(options: argparse.Namespace) -> Engine:
         return Engine.load(options.model)
     sd, outputs = open_graph(options)
     declared = {x.name: x.shape for x in sd.variables(VariableType.PLACEHOLDER)}
+    if options.quantize:
+        data = load_inputs([options.calibration], list(declared)) if options.calibration else None
+        print(sd.quantize(options.quantize, data, outputs), file=sys.stderr)
+        outputs = [sd[y.name] for y in outputs]
+    elif options.calibration:
+        raise SameDiffError("--calibration serves --quantize. Give a scheme, or leave it out.")
     sets, profiles = parse_shape_sets(options.shapes, declared), None
     least, most = map(parse_shapes, (options.min_shapes, options.max_shapes))
     if least or most or (sets[-1] and not getattr(options, "input", None)):

@@ -19,7 +19,7 @@ from samediff.graph.context import Location, building, deriving, user_location
 from samediff.graph.effects import Fault
 from samediff.graph.graph import Graph
 from samediff.graph.operands import Operand, as_variable, graph_of, promote
-from samediff.graph.types import DType, HostArray, Shape, as_dtype, as_shape
+from samediff.graph.types import NARROW, NARROW_ADVICE, DType, HostArray, Shape, as_dtype, as_shape
 from samediff.graph.variable import SDVariable, VariableType
 
 if TYPE_CHECKING:
@@ -41,6 +41,10 @@ _FOR_USERS = {
     *_JAVA_SPELLINGS.values(),
 }
 _REQUIRED = object()
+_ON_NARROW = {
+    "broadcast_to", "cast", "check", "concatenate", "fence", "identity", "index", "reshape",
+    "sd_dequantize", "sd_fake_quantize", "sd_quantize", "shape_of", "split", "take", "transpose",
+}  # fmt: skip
 
 
 class DynamicCustomOp:
@@ -315,6 +319,14 @@ class DynamicCustomOp:
         fewest, most = _arity(type(self))  # type: ignore[arg-type]
         if not fewest <= len(self.args) <= most:
             raise SameDiffError(f"it takes {fewest} inputs, but got {len(self.args)}")
+        narrow = NARROW.intersection(arg.dtype for arg in self.args)
+        if (
+            narrow
+            and self.op_name not in _ON_NARROW
+            and not self.bodies
+            and registry.is_built_in(type(self))
+        ):
+            raise SameDiffError(f"it does not compute on {min(map(str, narrow))}. {NARROW_ADVICE}")
         shapes = self.calculate_output_shape([arg.shape for arg in self.args])
         dtypes = self.calculate_output_data_types([arg.dtype for arg in self.args])
         if not isinstance(dtypes, list | tuple) or len(dtypes) != len(shapes) or not dtypes:

@@ -14,7 +14,16 @@ from samediff.errors import SameDiffError
 from samediff.graph.context import building
 from samediff.graph.data import host_copy
 from samediff.graph.registry import call, find_op
-from samediff.graph.types import BOOL, FLOATS, INTEGERS, DType, HostArray, at_least_float32
+from samediff.graph.types import (
+    BOOL,
+    FLOATS,
+    INTEGERS,
+    NARROW,
+    NARROW_ADVICE,
+    DType,
+    HostArray,
+    at_least_float32,
+)
 from samediff.graph.variable import SDVariable
 
 if TYPE_CHECKING:
@@ -99,5 +108,7 @@ def _data_dtype(data: Any, sd: SameDiff) -> DType:
 
 @functools.cache
 def _promote_types(a: DType, b: DType) -> DType:
+    if a in NARROW or b in NARROW:
+        raise SameDiffError(f"There is no common dtype for {a} and {b}. {NARROW_ADVICE}")
     with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
         return np.dtype(jnp.promote_types(a, b))

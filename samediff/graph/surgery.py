@@ -13,7 +13,7 @@ from samediff.graph.derivatives import among, warn_of_outdated
 from samediff.graph.graph import Graph
 from samediff.graph.names import GENERATED
 from samediff.graph.registry import call
-from samediff.graph.rewrite import Variables, translate, with_args
+from samediff.graph.rewrite import Translation, Variables, translate, with_args
 from samediff.graph.traversal import sorted_variables
 from samediff.graph.types import may_equal
 from samediff.graph.variable import SDVariable, VariableType
@@ -44,7 +44,15 @@ def replace(sd: Graph, match: Match, build: Build) -> Successors:
         with deriving(new.sd, old.name):
             return call("identity", new)
 
-    new = _rebuilt(sd.variables(), targets, stand_in)
+    return _adopt(sd, _rebuilt(sd.variables(), targets, stand_in), targets)
+
+
+def rebuild(sd: Graph, translation: Translation, changed: Collection[SDVariable]) -> Successors:
+    """Makes the graph again from `translation`, which gives the `changed` values anew."""
+    return _adopt(sd, translate(sd.variables(), translation), changed)
+
+
+def _adopt(sd: Graph, new: Successors, targets: Collection[SDVariable]) -> Successors:
     listed = among(sd._derivatives, {v: v for v in sd.variables()})
     warn_of_outdated(listed, {x: new[x] for x in targets})
     # A weight keeps its name, so that it can still be read, frozen and saved.

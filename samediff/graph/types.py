@@ -24,10 +24,15 @@ FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
 BFLOAT16: DType = np.dtype(jnp.bfloat16)
 FLOATS = frozenset({FLOAT16, BFLOAT16, FLOAT32, FLOAT64})
 INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-DTYPES = frozenset({BOOL, *INTEGERS, *FLOATS})
+# These only hold quantised values. They are moved, cast and dequantised, but not computed on.
+FLOAT8S = frozenset(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
+NIBBLES = frozenset(map(np.dtype, (jnp.int4, jnp.uint4)))
+NARROW = FLOAT8S | NIBBLES
+DTYPES = frozenset({BOOL, *INTEGERS, *FLOATS, *NARROW})
 
 
 BATCH = "batch"  # a dim of this name runs over the examples, wherever it stands
+NARROW_ADVICE = "Use sd.nn.dequantize or astype first."
 SIZE_ADVICE = "For a dim's size as a variable, use sd.array.size(x, axis)."
 
 
@@ -74,10 +79,12 @@ def at_least_float32(dtype: DType) -> DType:
 
 
 def value_range(dtype: DType) -> tuple[float, float]:
-    """The lowest and the highest value of `dtype`, infinities included."""
+    """The lowest and the highest value of `dtype`; of a float of 16 bits or more, infinities."""
     if dtype in FLOATS:
         return -math.inf, math.inf
-    return (False, True) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if dtype in FLOAT8S:
+        return float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
+    return (False, True) if dtype == BOOL else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
 
 
 def as_int(value: Any, what: str, minimum: int | None = None) -> int:

@@ -16,6 +16,7 @@ _ANY_DTYPE = {
     "bitwise_and", "bitwise_or", "bitwise_xor", "cast", "concatenate", "fence", "fold_in",
     "identity", "index", "invert", "left_shift", "logical_and", "logical_not", "logical_or",
     "logical_xor", "reshape", "right_shift", "shape_of", "split", "take", "transpose",
+    "sd_dequantize", "sd_fake_quantize", "sd_quantize",
 }  # fmt: skip
 _TAKE_BOOLEANS = {"broadcast_to", "switch", "where"}
 # These take several steps, whose rounding would add up in 16 bits.

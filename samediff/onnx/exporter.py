@@ -12,6 +12,7 @@ from samediff.errors import SameDiffError
 from samediff.graph import DynamicCustomOp, SDVariable, VariableType
 from samediff.graph.rewrite import rewrite_everywhere
 from samediff.graph.traversal import sorted_ops
+from samediff.graph.types import NARROW
 from samediff.onnx import exporters  # noqa: F401  (fills the table)
 from samediff.onnx.definitions import find_schema
 from samediff.onnx.tensors import describe
@@ -57,10 +58,11 @@ def export_model(outputs: Sequence[SDVariable]) -> onnx.ModelProto:
         [describe(x.name, x.dtype, x.shape) for x in inputs],
         [describe(y.name, y.dtype, sd._interface.shape_of(y)) for y in outputs],
     )
+    is_newer = any(map(_needs_next_opset, _needed_ops(results)))
     model = helper.make_model(
         graph,
-        ir_version=_IR_VERSION,
-        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=_IR_VERSION + is_newer,
+        opset_imports=[helper.make_opsetid("", OPSET + is_newer)],
         producer_name="samediff",
         producer_version=__version__,
     )
@@ -77,6 +79,14 @@ def is_exportable(op_class: type[DynamicCustomOp]) -> bool:
         return True
     schema = find_schema("", op_class.onnx_name, OPSET) if op_class.onnx_name else None
     return schema is not None and op_class._defaults.keys() <= schema.attributes.keys()
+
+
+def _needs_next_opset(op: DynamicCustomOp) -> bool:
+    """It brought blocks, 4 and 16 bits for quantised values, and the moving of 8-bit floats."""
+    is_scaling = op.op_name.endswith("quantize")
+    by_blocks = is_scaling and any(x.ndim - x.shape.count(1) > 1 for x in op.args[1:])
+    is_long = is_scaling and op.args[2].dtype.itemsize == 2
+    return by_blocks or is_long or any(x.dtype in NARROW for x in (*op.args, *op.outputs))
 
 
 def _check_exportable(outputs: Sequence[SDVariable]) -> None:

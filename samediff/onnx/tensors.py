@@ -10,8 +10,9 @@ from onnx import external_data_helper, helper, numpy_helper
 
 from samediff.errors import SameDiffError, first_line
 from samediff.graph import Dim, DType, Shape
-from samediff.graph.types import DTYPES, HostArray
+from samediff.graph.types import DTYPES, NIBBLES, HostArray
 from samediff.onnx.files import LFS_ADVICE, LFS_POINTER
+from samediff.storage.narrow import unpacked
 
 TYPE_CODES: dict[DType, int] = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES}
 _DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
@@ -89,7 +90,7 @@ def _read_external(tensor: onnx.TensorProto, path: Path | None) -> HostArray:
     if not file.is_file():
         raise SameDiffError(f"{what}, which is missing. Put that file beside {str(path)!r}.")
     dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
-    size = math.prod(shape) * dtype.itemsize
+    size = math.ceil(math.prod(shape) * (0.5 if dtype in NIBBLES else dtype.itemsize))
     if not offset.isdecimal() or entries.get("length", str(size)) != str(size):
         raise SameDiffError(f"{what}, at a place that does not fit it. Export the model again.")
     with file.open("rb") as stream:
@@ -98,4 +99,6 @@ def _read_external(tensor: onnx.TensorProto, path: Path | None) -> HostArray:
         if not 0 <= size <= file.stat().st_size - int(offset):
             raise SameDiffError(f"{what}, which is cut short. Download or export it again.")
         stream.seek(int(offset))
+        if dtype in NIBBLES:
+            return unpacked(np.frombuffer(stream.read(size), np.uint8), dtype.name, shape)
         return np.frombuffer(stream.read(size), dtype).reshape(shape)

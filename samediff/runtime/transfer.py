@@ -12,7 +12,7 @@ import numpy as np
 
 from samediff.graph.data import to_device
 from samediff.graph.device import current_device
-from samediff.graph.types import HostArray
+from samediff.graph.types import NARROW, HostArray
 from samediff.runtime.cuda import Driver, driver
 
 # A larger feed takes long enough to copy that keeping device memory for it gains little.
@@ -70,7 +70,11 @@ class StagingArea:
             return arguments
         staged, sources = list(arguments), []
         for i, x in enumerate(arguments):
-            if type(x) is np.ndarray and x.nbytes <= _LARGEST_STAGED_BYTES:
+            if (
+                type(x) is np.ndarray
+                and x.dtype not in NARROW
+                and x.nbytes <= _LARGEST_STAGED_BYTES
+            ):
                 slot = self._slots.get(i) or self._slots.setdefault(i, _Slot.like(x))
                 staged[i] = slot.array
                 sources.append(np.ascontiguousarray(x))
@@ -85,6 +89,8 @@ def _following(results: Sequence[jax.Array]) -> Driver | None:
     """The driver, with its stream behind `results`; None unless they are on one NVIDIA GPU."""
     device, *others = results[0].devices()
     if others or (cuda := driver(device)) is None:
+        return None
+    if any(result.dtype in NARROW for result in results):  # which the device may pack
         return None
     cuda.select(device)
     for result in results:

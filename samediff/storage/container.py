@@ -14,9 +14,10 @@ import safetensors
 import safetensors.numpy
 
 from samediff.errors import SameDiffError, first_line
-from samediff.graph.types import HostArray
+from samediff.graph.types import NARROW, HostArray
 from samediff.storage.atomic import replacing
 from samediff.storage.documents import check_nesting, interpreting, natural, parse, typed
+from samediff.storage.narrow import packed, unpacked
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Tensors: TypeAlias = Mapping[str, HostArray]
@@ -28,6 +29,7 @@ METADATA = "__metadata__"
 _VERSION, _KIND, _DOCUMENT, _CHECKSUM = (
     f"samediff.{key}" for key in ("version", "kind", "document", "checksum")
 )
+_NARROW = "samediff.narrow"  # the dtypes and shapes of the tensors that are stored as bytes
 _LOADERS = {"graph": "SameDiff.load", "engine": "Engine.load", "weights": "sd.load_weights"}
 
 
@@ -50,6 +52,9 @@ def write_file(path: PathLike, kind: str, document: dict[str, Any], tensors: Ten
             raise ValueError(f"safetensors reserves the name {METADATA!r}")
         metadata = {_VERSION: str(FORMAT_VERSION), _KIND: kind, _DOCUMENT: text}
         metadata[_CHECKSUM] = _checksum(metadata, arrays)
+        if narrow := {k: (x.dtype.name, x.shape) for k, x in arrays.items() if x.dtype in NARROW}:
+            metadata[_NARROW] = json.dumps(narrow)
+            arrays |= {name: packed(arrays[name]) for name in narrow}
         with replacing(path) as draft:
             safetensors.numpy.save_file(arrays, draft, metadata)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
@@ -77,6 +82,8 @@ def read_file(path: PathLike, kind: str, wanted: Container[str] | None = None) -
             tensors = {name: _tensor(file, name, path) for name in names}
         if is_plain:
             return StoredFile({}, tensors, "")
+        for name, described in parse(metadata.get(_NARROW, "{}").encode()).items():
+            tensors[name] = unpacked(tensors[name], *described)
         if metadata[_CHECKSUM] != _checksum(metadata, tensors):
             raise ValueError("its checksum does not match its contents")
         return StoredFile(parse(metadata[_DOCUMENT].encode()), tensors, metadata[_CHECKSUM])

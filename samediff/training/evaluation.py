@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from samediff.compiler.program import Program, Signature
 from samediff.errors import SameDiffError
-from samediff.graph import VariableType
+from samediff.graph import SDVariable, VariableType
 from samediff.graph.surgery import latest
 from samediff.training.data import examples_in, no_batches, open_data, read_batch, tied_to_rows
 from samediff.training.metrics import Metric
@@ -35,9 +35,8 @@ class Evaluator:
         read = dict.fromkeys([*self.losses, *(x for pair in self.pairs.values() for x in pair)])
         self.computed = tuple(x for x in read if x.kind is not VariableType.PLACEHOLDER)
         self.placeholders = Signature(Program.of(list(read), training=False)).placeholders
-        if batch_size is None and tied_to_rows(self.placeholders) is None:
-            declared = (x.shape[0] for x in self.placeholders if x.shape)
-            batch_size = next((dim for dim in declared if isinstance(dim, int)), DEFAULT_BATCH_SIZE)
+        if batch_size is None:
+            batch_size = usual_batch_size(self.placeholders, DEFAULT_BATCH_SIZE)
         config = sd._trainer.config
         self.data = open_data(sd, data, config.feeds if config else (), batch_size, shuffle=False)
 
@@ -62,6 +61,14 @@ class Evaluator:
             raise no_batches("The data to evaluate")
         scores = {name: metric.result(totals[name]) for name, metric in self.metrics.items()}
         return {"loss": loss_sum / examples} | scores if self.losses else scores
+
+
+def usual_batch_size(placeholders: Sequence[SDVariable], default: int) -> int | None:
+    """The rows that the placeholders declare, or else `default`. None if they cannot be cut."""
+    if tied_to_rows(placeholders) is not None:
+        return None
+    declared = (x.shape[0] for x in placeholders if x.shape)
+    return next((dim for dim in declared if isinstance(dim, int)), default)
 
 
 def _by_name(metrics: Metrics) -> dict[str, Metric]:

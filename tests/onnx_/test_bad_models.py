@@ -26,7 +26,7 @@ def test_all_that_is_unsupported_is_in_one_error():
         y = If(flag) <then_branch = t () => (r) {[third] r = Optional(d)},
                       else_branch = e () => (r) {r = my.Local(d)}>
     }
-    <domain: "my", opset_import: ["" : 17]> Local (x) => (y) {[fifth] y = Cast <to = 17> (x)}"""
+    <domain: "my", opset_import: ["" : 17]> Local (x) => (y) {[fifth] y = Cast <to = 18> (x)}"""
     with pytest.raises(SameDiffError) as caught:
         load(text, domains=["my"], flag=True)
     for line in (
@@ -34,7 +34,7 @@ def test_all_that_is_unsupported_is_in_one_error():
         "the op my.Twist: node 'second'",
         "the op Optional: node 'third'",
         "the attribute 'leak' of Relu: node 'fourth'",
-        "the data type float8e4m3fn: node 'fifth'",
+        "the data type float8e4m3fnuz: node 'fifth'",
         "the data type string: input 'text'",
         "the sequence type: input 'list'",
     ):

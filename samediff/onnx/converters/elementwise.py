@@ -7,7 +7,7 @@ import numpy as np
 
 from samediff.errors import choice
 from samediff.graph import SDVariable, cast
-from samediff.graph.types import FLOAT64, FLOATS
+from samediff.graph.types import FLOAT8S, FLOAT32, FLOAT64, FLOATS, DType
 from samediff.onnx.registry import Node, converter
 from samediff.onnx.tensors import dtype_of
 from samediff.onnx.values import scalar
@@ -98,12 +98,18 @@ def clip(node: Node, x: V, min: V | float | None = None, max: V | float | None =
 # `saturate` and `round_mode` concern only 8-bit floats, which are refused before this.
 @converter("Cast")
 def cast_to(node: Node, x: V, *, to: int, saturate: int = 1, round_mode: str = "up") -> V:
-    return cast(x, dtype_of(to))
+    return _converted(x, dtype_of(to), saturate)
 
 
 @converter("CastLike")
 def cast_like(node: Node, x: V, like: V, *, saturate: int = 1, round_mode: str = "up") -> V:
-    return cast(x, like.dtype)
+    return _converted(x, like.dtype, saturate)
+
+
+def _converted(x: V, dtype: DType, saturate: int) -> V:
+    if dtype in FLOAT8S and saturate and x.dtype != dtype:
+        return nn.quantize(cast(x, FLOAT32), 1.0, 0, dtype)
+    return cast(x, dtype)
 
 
 @converter("Elu")

@@ -4,17 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from samediff.graph import DType, SDVariable, cast
-from samediff.graph.types import FLOAT32, FLOAT64, INT32, as_axis
+from samediff.graph import DType, SDVariable, cast, known_value, literal
+from samediff.graph.types import FLOAT8S, FLOAT32, FLOAT64, INT32, as_axis
 from samediff.onnx.converters.convolution import conv
 from samediff.onnx.registry import Node, converter
 from samediff.onnx.tensors import dtype_of
 from samediff.onnx.values import scalar
-from samediff.ops import array, math
+from samediff.ops import array, math, nn
 from samediff.ops.gradient.recompute import Fence
 from samediff.ops.nn.dense import per_channel
+from samediff.ops.nn.quantization import Quantize
 
 V = SDVariable
+
+_BYTE, _EXACT_IN_FLOAT32 = np.dtype("uint8"), 2**24
+_BYTES = {_BYTE, np.dtype("int8")}
 
 
 def _spread(parameter: V, x: V, axis: int, block_size: int = 0) -> V:
@@ -28,23 +32,18 @@ def _spread(parameter: V, x: V, axis: int, block_size: int = 0) -> V:
     )
 
 
-def _centered(x: V, zero: V | None, axis: int, block_size: int = 0) -> V:
-    wide = cast(x, INT32)
-    return wide if zero is None else wide - cast(_spread(zero, x, axis, block_size), INT32)
+def _centered(x: V, zero: V | None, axis: int) -> V:
+    wide = cast(x, FLOAT32 if x.dtype in FLOAT8S else INT32)
+    return wide if zero is None else wide - cast(_spread(zero, x, axis), wide.dtype)
 
 
-def _saturated(steps: V, zero: V | None, dtype: DType) -> V:
-    rounded = math.round(cast(steps, FLOAT32) if steps.dtype.itemsize < 4 else steps)
-    shifted, limits = rounded if zero is None else rounded + zero, np.iinfo(dtype)
-    return cast(math.clip(shifted, limits.min, limits.max), dtype)
+def _requantized(values: V, zero: V) -> V:
+    return Quantize.of(values, literal(1, values.dtype), zero)
 
 
-def _divided(a: V, b: V | int) -> V:
-    """A GPU's float32 division may be off in the last place, which would decide ties.
-
-    A float64 division would be compiled back into one; a product with the reciprocal is not.
-    """
-    return cast(cast(a, FLOAT64) * (1 / (b if isinstance(b, int) else cast(b, FLOAT64))), a.dtype)
+def _divided(a: V, b: int) -> V:
+    """Rounded as it should be, which a GPU's float32 division is not."""
+    return cast(cast(a, FLOAT64) * (1 / b), a.dtype)
 
 
 @converter("DynamicQuantizeLinear")
@@ -52,46 +51,50 @@ def quantize_dynamically(node: Node, x: V) -> list[V]:
     low, high = math.minimum(x.min(), 0), math.maximum(x.max(), 0)
     # The fence keeps XLA from dividing by the scale as it was before rounding.
     scale = Fence.of(array.where(high == low, 1, _divided(high - low, 255)))
-    byte = np.dtype("uint8")
-    zero = _saturated(_divided(-low, scale), None, byte)
-    return [_saturated(_divided(x, scale), zero, byte), scale, zero]
+    zero = Quantize.of(-low, scale, literal(0, _BYTE))
+    return [Quantize.of(x, scale, zero), scale, zero]
 
 
-# `saturate` concerns only 8-bit floats, which are refused before this.
+def _zero_point(zero: V | None, x: V, dtype: DType, axis: int, block_size: int) -> V:
+    return literal(0, dtype) if zero is None else _spread(zero, x, axis, block_size)
+
+
 @converter("QuantizeLinear")
 def quantize(
     node: Node, x: V, scale: V, zero: V | None = None, *, axis: int = 1, block_size: int = 0,
     output_dtype: int = 0, precision: int = 0, saturate: int = 1,
 ) -> V:  # fmt: skip
     working = dtype_of(precision) if precision else scale.dtype
-    steps = _divided(cast(x, working), cast(_spread(scale, x, axis, block_size), working))
-    if zero is None:
-        return _saturated(
-            steps, None, dtype_of(output_dtype) if output_dtype else np.dtype("uint8")
-        )
-    return _saturated(steps, _spread(zero, x, axis, block_size), zero.dtype)
+    zero = _zero_point(zero, x, dtype_of(output_dtype) if output_dtype else _BYTE, axis, block_size)
+    scale = cast(_spread(scale, x, axis, block_size), working)
+    saturates = bool(saturate) or zero.dtype not in FLOAT8S
+    return Quantize.of(cast(x, working), scale, zero, saturates=saturates)
 
 
 @converter("DequantizeLinear")
 def dequantize(
-    node: Node,
-    x: V,
-    scale: V,
-    zero: V | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
+    node: Node, x: V, scale: V, zero: V | None = None, *, axis: int = 1, block_size: int = 0,
     output_dtype: int = 0,
-) -> V:
-    values = cast(_centered(x, zero, axis, block_size), FLOAT32) * _spread(
-        scale, x, axis, block_size
-    )
-    return cast(values, dtype_of(output_dtype) if output_dtype else scale.dtype)
+) -> V:  # fmt: skip
+    result = dtype_of(output_dtype) if output_dtype else scale.dtype
+    scale = _spread(scale, x, axis, block_size)
+    wider = scale if result.itemsize <= scale.dtype.itemsize else cast(scale, result)
+    return cast(nn.dequantize(x, wider, _zero_point(zero, x, x.dtype, axis, block_size)), result)
 
 
 @converter("MatMulInteger")
 def integer_matmul(node: Node, a: V, b: V, a_zero: V | None = None, b_zero: V | None = None) -> V:
-    return _centered(a, a_zero, -2) @ _centered(b, b_zero, -1)
+    """In float32, which is many times faster, over runs so short that each sum is exact."""
+    left, right, length = _centered(a, a_zero, -2), _centered(b, b_zero, -1), a.shape[-1]
+    if not isinstance(length, int) or not length or b.ndim < 2 or {a.dtype, b.dtype} - _BYTES:
+        return left @ right
+    zeros = known_value(b_zero) if b_zero is not None and b_zero._static else None
+    is_centered = b.dtype != _BYTE and (b_zero is None or (zeros is not None and not zeros.any()))
+    run = _EXACT_IN_FLOAT32 // 256 // (128 if is_centered else 256)
+    left, right = cast(left, FLOAT32), cast(right, FLOAT32)
+    parts = [slice(start, start + run) for start in range(0, length, run)]
+    sums = [cast(left[..., part] @ right[..., part, :], INT32) for part in parts]
+    return sum(sums[1:], sums[0])
 
 
 @converter("QLinearMatMul")
@@ -100,7 +103,7 @@ def quantized_matmul(
 ) -> V:
     product = cast(integer_matmul(node, a, b, a_zero, b_zero), FLOAT64)
     factor = _spread(a_scale, a, -2) * _spread(b_scale, b, -1) / _spread(y_scale, product, -2)
-    return _saturated(product * factor, _spread(y_zero, product, -2), y_zero.dtype)
+    return _requantized(product * factor, _spread(y_zero, product, -2))
 
 
 @converter("ConvInteger")
@@ -126,4 +129,4 @@ def quantized_conv(
     sums = integer_conv(node, x, kernel, x_zero, kernel_zero, **geometry)
     sums = sums if bias is None else sums + per_channel(bias, 1, x.ndim)
     factor = scalar(x_scale) * _spread(kernel_scale, sums, 1) / scalar(y_scale)
-    return _saturated(cast(sums, FLOAT64) * factor, scalar(y_zero), y_zero.dtype)
+    return _requantized(cast(sums, FLOAT64) * factor, scalar(y_zero))

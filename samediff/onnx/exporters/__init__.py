@@ -6,6 +6,7 @@ from samediff.onnx.exporters import (  # noqa: F401
     control,
     image,
     nn,
+    quantization,
     signal,
     windows,
 )

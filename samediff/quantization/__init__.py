@@ -1,0 +1,1 @@
+"""`sd.quantize`: finds a graph's layers, calibrates them, and makes them round."""

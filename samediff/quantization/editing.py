@@ -1,0 +1,138 @@
+"""Puts rounding around a graph's products. Nothing changes until every scale is known."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from samediff.errors import SameDiffError, choice, suggest
+from samediff.graph import DType, SDVariable, literal, surgery
+from samediff.graph.names import selects
+from samediff.graph.rewrite import Variables
+from samediff.graph.traversal import nested_ops, sorted_ops
+from samediff.graph.types import HostArray, concrete
+from samediff.ops.array import reshape
+from samediff.ops.nn.quantization import Dequantize, FakeQuantize, Quantize, fake_quantize
+from samediff.quantization.calibration import sampled_inputs
+from samediff.quantization.layers import WeightedProduct, changing, weighted_products
+from samediff.quantization.scales import Rounding, along, for_both, for_weights
+from samediff.tables import Table
+
+SCHEMES: dict[str, DType] = {
+    "int8": np.dtype("int8"),
+    "float8": np.dtype(ml_dtypes.float8_e4m3fn),
+    "int8_weights": np.dtype("int8"),
+    "int4_weights": np.dtype(ml_dtypes.int4),
+}
+
+
+def quantize(
+    outputs: Variables, scheme: str, data: Any, skip: Sequence[str], batch_size: int | None
+) -> tuple[surgery.Successors, Table]:
+    """See `SameDiff.quantize`."""
+    sd, dtype = outputs[0].sd, SCHEMES[choice("scheme", scheme, SCHEMES)]
+    rounds_inputs = not scheme.endswith("_weights")
+    surgery.check_current(sd, outputs)
+    if rounds_inputs and data is None:
+        raise SameDiffError(
+            f"The scheme {scheme!r} needs data to calibrate on, as for sd.evaluate."
+        )
+    for op in nested_ops(outputs):
+        if isinstance(op, Quantize | Dequantize | FakeQuantize):
+            raise SameDiffError(
+                f"The graph is quantised already: it has the {op}. Start from the floating-point "
+                "one; sd.copy() keeps it while you try a scheme."
+            )
+    layers = list(weighted_products(outputs))
+    left = _left_in_floating_point(layers, skip)
+    chosen = [layer for layer in layers if layer not in left]
+    if not chosen:
+        causes = "".join(f" {layer.op.name!r}: {why}." for layer, why in list(left.items())[:3])
+        raise SameDiffError(
+            f"The outputs need no product with weights that can be quantised.{causes}"
+        )
+
+    samples: Sequence[HostArray | None] = [None] * len(chosen)
+    if rounds_inputs:
+        samples = sampled_inputs(outputs, chosen, data, batch_size)
+    roundings: dict[WeightedProduct, Rounding] = {}
+    for layer, rows in zip(chosen, samples, strict=True):
+        if rows is None:
+            roundings[layer] = for_weights(layer, _weights(layer), dtype)
+        elif len(rows):
+            roundings[layer] = for_both(layer, _weights(layer), rows, dtype)
+        else:
+            left[layer] = "the calibration data never reached it"
+
+    changes = {x.op: functools.partial(_rounded, x, each, dtype) for x, each in roundings.items()}
+    changed = [y for op in sorted_ops(outputs) if op in changes or op.bodies for y in op.outputs]
+    return surgery.rebuild(sd, changing(changes), changed), _report(layers, roundings, left, scheme)
+
+
+def _left_in_floating_point(
+    layers: Sequence[WeightedProduct], skip: Sequence[str]
+) -> dict[WeightedProduct, str]:
+    left, names = {x: x.obstacle for x in layers if x.obstacle}, {x: x.names for x in layers}
+    for key in skip:
+        matches = [x for x in layers if any(selects(key, name) for name in names[x])]
+        if not matches:
+            hint = suggest(key, (name for each in names.values() for name in each))
+            raise SameDiffError(f"{key!r} in skip names no product, weight or scope of one. {hint}")
+        left |= dict.fromkeys(matches, f"skip has {key!r}")
+    return left
+
+
+def _weights(layer: WeightedProduct) -> HostArray:
+    x = layer.weights
+    value = np.asarray(x.value if x.op is None else x.sd._run({}, (x,), False)[0], np.float32)
+    if not np.isfinite(value).all():
+        raise SameDiffError(
+            f"The weights of the {layer.op} hold a NaN or an infinity. Skip it, or mend them."
+        )
+    return value
+
+
+def _rounded(
+    layer: WeightedProduct, rounding: Rounding, dtype: DType, args: Variables
+) -> Variables:
+    def number(value: Any) -> SDVariable:
+        """A scale that 16 bits cannot hold becomes the least that they can."""
+        limits = ml_dtypes.finfo(weights.dtype)
+        return literal(
+            np.clip(value, float(limits.smallest_subnormal), float(limits.max)), weights.dtype
+        )
+
+    x, weights = args[1 - layer.place], args[layer.place]
+    shape = concrete(weights.shape)
+    if rounding.smoothing is not None:
+        x = x * number(along(1 / rounding.smoothing, layer.summed[0], x.ndim))
+        weights = weights * number(along(rounding.smoothing, layer.summed[1], weights.ndim))
+    if rounding.input_scale is not None:
+        x = fake_quantize(x, number(rounding.input_scale), 0, dtype)
+    if rounding.weight_shape == shape:
+        weights = fake_quantize(weights, number(rounding.weight_scale), 0, dtype)
+    else:
+        blocks = reshape(weights, rounding.weight_shape)
+        weights = reshape(fake_quantize(blocks, number(rounding.weight_scale), 0, dtype), shape)
+    return [x, weights] if layer.place else [weights, x]
+
+
+def _report(
+    layers: Sequence[WeightedProduct],
+    roundings: dict[WeightedProduct, Rounding],
+    left: dict[WeightedProduct, str],
+    scheme: str,
+) -> Table:
+    def row(layer: WeightedProduct) -> list[str]:
+        start = [layer.op.name, " × ".join(map(str, layer.weights.shape))]
+        if (rounding := roundings.get(layer)) is None:
+            return [*start, str(layer.weights.dtype), "", left[layer]]
+        note = "" if rounding.smoothing is None else "its input's channels are evened out"
+        return [*start, scheme, f"{rounding.error:.2%}", note]
+
+    measured = "weights" if scheme.endswith("_weights") else "result, on the calibration data"
+    count = f"{len(roundings)} of {len(layers)} layers are quantised."
+    footer = f"{count} An error is relative to a layer's {measured}."
+    return Table(("Layer", "Weights", "Scheme", "Error", "Note"), list(map(row, layers)), footer)
