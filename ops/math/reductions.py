@@ -20,7 +20,16 @@ from samediff.graph import (
     widened,
 )
 from samediff.graph.rules import AxisRule, axis_rule
-from samediff.graph.types import BOOL, FLOATS, INT32, INT64, as_axes, as_axis, at_least_float32
+from samediff.graph.types import (
+    BOOL,
+    FLOATS,
+    INT32,
+    INT64,
+    NARROW,
+    as_axes,
+    as_axis,
+    at_least_float32,
+)
 from samediff.graph.variable import Axes
 from samediff.ops.array import (
     broadcast_to,
@@ -189,7 +198,7 @@ class ArgExtreme(Extreme):
 def countable(x: Operand) -> V:
     """`x` in a dtype that can hold its sum."""
     x = as_variable(x)
-    return x if x.dtype in FLOATS or x.dtype.itemsize >= 4 else cast(x, INT32)
+    return x if x.dtype in FLOATS | NARROW or x.dtype.itemsize >= 4 else cast(x, INT32)
 
 
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> V:

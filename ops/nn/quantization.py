@@ -46,9 +46,11 @@ def _quantized(
     steps = (x.astype(jnp.float64) * (1 / scale.astype(jnp.float64))).astype(x.dtype)
     steps = steps.astype(at_least_float32(x.dtype))
     shifted = (steps if zero.dtype in FLOAT8S else jnp.round(steps)) + zero.astype(steps.dtype)
-    return (jnp.clip(shifted, *value_range(zero.dtype)) if saturates else shifted).astype(
-        zero.dtype
-    )
+    clipped = jnp.clip(shifted, *value_range(zero.dtype)) if saturates else shifted
+    stored: jax.Array = clipped.astype(zero.dtype)
+    if zero.dtype in FLOAT8S:  # XLA may drop a cast to a narrower float and back
+        stored = jax.lax.optimization_barrier(stored)
+    return stored
 
 
 def _dequantized(stored: jax.Array, scale: jax.Array, zero: jax.Array) -> jax.Array:
@@ -96,10 +98,7 @@ class FakeQuantize(_Scaling):
     op_name = "sd_fake_quantize"
 
     def lower(self, x: jax.Array, scale: jax.Array, zero: jax.Array) -> jax.Array:
-        stored = _quantized(x, scale, zero)
-        if zero.dtype in FLOAT8S:  # XLA may drop a cast to a narrower float and back
-            stored = jax.lax.optimization_barrier(stored)
-        return _dequantized(stored, scale, zero)
+        return _dequantized(_quantized(x, scale, zero), scale, zero)
 
     def do_diff(self, gradients: Sequence[V]) -> Gradients:
         x, scale, zero = self.args

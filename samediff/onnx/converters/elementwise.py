@@ -7,7 +7,7 @@ import numpy as np
 
 from samediff.errors import choice
 from samediff.graph import SDVariable, cast
-from samediff.graph.types import FLOAT8S, FLOAT32, FLOAT64, FLOATS, DType
+from samediff.graph.types import FLOAT8S, FLOAT32, FLOAT64, FLOATS, INT32, NIBBLES, DType
 from samediff.onnx.registry import Node, converter
 from samediff.onnx.tensors import dtype_of
 from samediff.onnx.values import scalar
@@ -109,7 +109,7 @@ def cast_like(node: Node, x: V, like: V, *, saturate: int = 1, round_mode: str =
 def _converted(x: V, dtype: DType, saturate: int) -> V:
     if dtype in FLOAT8S and saturate and x.dtype != dtype:
         return nn.quantize(cast(x, FLOAT32), 1.0, 0, dtype)
-    return cast(x, dtype)
+    return cast(cast(x, INT32) if dtype in NIBBLES else x, dtype)  # which wraps around
 
 
 @converter("Elu")
