@@ -55,6 +55,10 @@ class Conv(Windowed):
         return kernel[-1:] + kernel[:-1] if self.maps_last else kernel
 
     def lower(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return self.correlated(x, kernel)
+
+    def correlated(self, x: jax.Array, kernel: jax.Array, **options: Any) -> jax.Array:
+        """The result, with more `options` for XLA."""
         window = self.spatial(self._maps_first(kernel.shape))
         placements, stride = self.placements(x.shape, window), self.stride
         padding = [each.widths for each in placements]
@@ -69,9 +73,8 @@ class Conv(Windowed):
             ]
             x = x[self.arrange(slice(None), slice(None), parts)]
             stride = tuple(1 if 1 in (w, p.windows) else s for w, s, _, p in steps)
-        return correlate(
-            self, x, kernel, self.groups, self.maps_last, window_strides=stride, padding=padding
-        )
+        options |= {"window_strides": stride, "padding": padding}
+        return correlate(self, x, kernel, self.groups, self.maps_last, **options)
 
     def calculate_output_shape(self, input_shapes: Sequence[Shape]) -> list[Shape]:
         x, kernel = input_shapes[0], self._maps_first(input_shapes[1])

@@ -1,9 +1,9 @@
 """Linear quantisation: a value is (stored - zero point) × scale."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from samediff.errors import SameDiffError
@@ -24,6 +24,7 @@ from samediff.graph.types import (
     FLOAT32,
     INTEGERS,
     NARROW,
+    HostArray,
     as_dtype,
     at_least_float32,
     may_broadcast_to,
@@ -38,22 +39,21 @@ V = SDVariable
 _STORED = NARROW | {dtype for dtype in INTEGERS if dtype.itemsize <= 2}
 
 
-def _quantized(
-    x: jax.Array, scale: jax.Array, zero: jax.Array, saturates: bool = True
-) -> jax.Array:
+def _quantized(x: Any, scale: Any, zero: Any, saturates: bool = True) -> Any:
+    """For NumPy's arrays too, since JAX would compile for each weight's shape."""
     # A GPU's float32 division may be off in the last place, which would decide ties. A float64
     # division would be compiled back into one; a product with the reciprocal is not.
-    steps = (x.astype(jnp.float64) * (1 / scale.astype(jnp.float64))).astype(x.dtype)
+    steps = (x.astype(np.float64) * (1 / scale.astype(np.float64))).astype(x.dtype)
     steps = steps.astype(at_least_float32(x.dtype))
-    shifted = (steps if zero.dtype in FLOAT8S else jnp.round(steps)) + zero.astype(steps.dtype)
-    clipped = jnp.clip(shifted, *value_range(zero.dtype)) if saturates else shifted
-    stored: jax.Array = clipped.astype(zero.dtype)
-    if zero.dtype in FLOAT8S:  # XLA may drop a cast to a narrower float and back
-        stored = jax.lax.optimization_barrier(stored)
-    return stored
+    shifted = (steps if zero.dtype in FLOAT8S else steps.round()) + zero.astype(steps.dtype)
+    clipped = shifted.clip(*value_range(zero.dtype)) if saturates else shifted
+    stored = clipped.astype(zero.dtype)
+    # XLA may drop a cast to a narrower float and back.
+    is_fenced = zero.dtype in FLOAT8S and isinstance(stored, jax.Array)
+    return jax.lax.optimization_barrier(stored) if is_fenced else stored
 
 
-def _dequantized(stored: jax.Array, scale: jax.Array, zero: jax.Array) -> jax.Array:
+def _dequantized(stored: Any, scale: Any, zero: Any) -> Any:
     wide = at_least_float32(scale.dtype)
     return ((stored.astype(wide) - zero.astype(wide)) * scale.astype(wide)).astype(scale.dtype)
 
@@ -67,6 +67,12 @@ class _Scaling(Elementwise):
     def calculate_output_data_types(self, input_types: Sequence[DType]) -> list[DType]:
         return [input_types[2 if isinstance(self, Quantize) else 1]]
 
+    def fold(self, *values: HostArray) -> HostArray | None:
+        if any(value.dtype == object for value in values):
+            return None
+        with np.errstate(all="ignore"):
+            return np.asarray(self.lower(*values))
+
 
 class Quantize(_Scaling):
     """The nearest stored value. Unless it `saturates`, an 8-bit float may overflow."""
@@ -74,7 +80,7 @@ class Quantize(_Scaling):
     op_name = "sd_quantize"
     saturates: bool = True
 
-    def lower(self, x: jax.Array, scale: jax.Array, zero: jax.Array) -> jax.Array:
+    def lower(self, x: jax.Array, scale: jax.Array, zero: jax.Array) -> Any:
         return _quantized(x, scale, zero, self.saturates)
 
 
@@ -83,7 +89,7 @@ class Dequantize(_Scaling):
 
     op_name = "sd_dequantize"
 
-    def lower(self, stored: jax.Array, scale: jax.Array, zero: jax.Array) -> jax.Array:
+    def lower(self, stored: jax.Array, scale: jax.Array, zero: jax.Array) -> Any:
         return _dequantized(stored, scale, zero)
 
     def do_diff(self, gradients: Sequence[V]) -> Gradients:
@@ -97,7 +103,7 @@ class FakeQuantize(_Scaling):
 
     op_name = "sd_fake_quantize"
 
-    def lower(self, x: jax.Array, scale: jax.Array, zero: jax.Array) -> jax.Array:
+    def lower(self, x: jax.Array, scale: jax.Array, zero: jax.Array) -> Any:
         return _dequantized(_quantized(x, scale, zero), scale, zero)
 
     def do_diff(self, gradients: Sequence[V]) -> Gradients:

@@ -44,6 +44,7 @@ _REQUIRED = object()
 _ON_NARROW = {
     "broadcast_to", "cast", "check", "concatenate", "fence", "identity", "index", "reshape",
     "sd_dequantize", "sd_fake_quantize", "sd_quantize", "shape_of", "split", "take", "transpose",
+    "expanded", "paired", "wide_product",
 }  # fmt: skip
 
 

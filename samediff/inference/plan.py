@@ -11,6 +11,7 @@ import numpy as np
 from samediff.compiler import CompilerOptions
 from samediff.compiler.data_sizes import is_bulky
 from samediff.compiler.program import Program, Signature
+from samediff.compiler.quantized.freezing import with_stored_weights
 from samediff.compiler.recipes import cleaned_up
 from samediff.compiler.target import Target
 from samediff.errors import SameDiffError, choice, suggest
@@ -156,6 +157,10 @@ class Plan:
         states, inputs = [copies[x] for x in updates], sd.variables(VariableType.PLACEHOLDER)
         needed = {*program.leaves().values(), *states}
         computed = list(rewrite(program.outputs, replace=program.sources))
+        if not settings.refittable:
+            computed = list(
+                with_stored_weights(computed, lambda x: np.asarray(x._stored()), {*states})
+            )
         names = {x.name: y.name for x, y in updates.items()}
         unread = [x.name for x in inputs if copies.get(x) not in needed]
         return cls(

@@ -54,21 +54,30 @@ def quantize(
             f"The outputs need no product with weights that can be quantised.{causes}"
         )
 
-    samples: Sequence[HostArray | None] = [None] * len(chosen)
-    if rounds_inputs:
-        samples = sampled_inputs(outputs, chosen, data, batch_size)
     roundings: dict[WeightedProduct, Rounding] = {}
-    for layer, rows in zip(chosen, samples, strict=True):
-        if rows is None:
-            roundings[layer] = for_weights(layer, _weights(layer), dtype)
-        elif len(rows):
-            roundings[layer] = for_both(layer, _weights(layer), rows, dtype)
-        else:
-            left[layer] = "the calibration data never reached it"
+    if rounds_inputs:
+        groups = _by_input(chosen)
+        samples = sampled_inputs(outputs, [group[0] for group in groups], data, batch_size)
+        for group, rows in zip(groups, samples, strict=True):
+            if len(rows):
+                found = for_both({layer: _weights(layer) for layer in group}, rows, dtype)
+                roundings.update(zip(group, found, strict=True))
+            else:
+                left |= dict.fromkeys(group, "the calibration data never reached it")
+    else:
+        roundings = {layer: for_weights(layer, _weights(layer), dtype) for layer in chosen}
 
     changes = {x.op: functools.partial(_rounded, x, each, dtype) for x, each in roundings.items()}
     changed = [y for op in sorted_ops(outputs) if op in changes or op.bodies for y in op.outputs]
     return surgery.rebuild(sd, changing(changes), changed), _report(layers, roundings, left, scheme)
+
+
+def _by_input(layers: Sequence[WeightedProduct]) -> list[list[WeightedProduct]]:
+    """Layers that share an input round it alike, and so only once."""
+    groups: dict[tuple[SDVariable, int], list[WeightedProduct]] = {}
+    for layer in layers:
+        groups.setdefault((layer.op.args[1 - layer.place], layer.summed[0]), []).append(layer)
+    return list(groups.values())
 
 
 def _left_in_floating_point(

@@ -1,5 +1,6 @@
 """Chooses scales, on the host. Each choice is the candidate whose rounding does the least harm."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -34,13 +35,13 @@ class Rounding(NamedTuple):
 
 
 def for_weights(layer: WeightedProduct, weights: HostArray, dtype: DType) -> Rounding:
-    """A scale for each output channel, or in 4 bits for each block of its weights."""
+    """A scale for each output channel, or in 4 bits for each block. Floats need only one."""
     axis, length = layer.summed[1], weights.shape[layer.summed[1]]
     if dtype in NIBBLES and length % BLOCK == 0:
         weights = weights.reshape(replace_dim(weights.shape, axis, length // BLOCK, BLOCK))
         axes: tuple[int, ...] = (axis + 1,)
     else:
-        axes = tuple(a for a in range(weights.ndim) if a != layer.output_axis)
+        axes = tuple(a for a in range(weights.ndim) if a != layer.output_axis or dtype in FLOAT8S)
     peaks = np.abs(weights).max(axes, keepdims=True)
     clips = _BLOCK_CLIPS if dtype in NIBBLES else (1.0,)
     scales = np.stack([_scale(peaks * clip, dtype) for clip in clips])
@@ -56,38 +57,44 @@ def for_weights(layer: WeightedProduct, weights: HostArray, dtype: DType) -> Rou
     )
 
 
-def for_both(layer: WeightedProduct, weights: HostArray, rows: HostArray, dtype: DType) -> Rounding:
-    """The same, with one scale for the input, of which `rows` are a sample."""
-    # [summed, output, taps]
-    matrix = np.moveaxis(weights, (layer.summed[1], layer.output_axis), (0, 1))
-    matrix = matrix.reshape(*matrix.shape[:2], -1)
-    few = matrix[:, :: -(-matrix[0].size // _MOST_COLUMNS)]
-    exact = rows @ few.reshape(len(few), -1)
-    sizes = np.square(exact).sum(1)
-    of_input, of_weights = np.abs(rows).max(0), np.abs(matrix).max((1, 2))
+def for_both(
+    weights: Mapping[WeightedProduct, HostArray], rows: HostArray, dtype: DType
+) -> list[Rounding]:
+    """The same for layers that share an input, of which `rows` are a sample. It gets one scale."""
+    # Each is [summed, output, taps].
+    moved = (np.moveaxis(w, (x.summed[1], x.output_axis), (0, 1)) for x, w in weights.items())
+    matrices = [each.reshape(*each.shape[:2], -1) for each in moved]
+    samples = [each[:, :: -(-each[0].size // _MOST_COLUMNS)] for each in matrices]
+    exact = [rows @ each.reshape(len(each), -1) for each in samples]
+    loudness = np.abs(rows).max(0), np.max([np.abs(each).max((1, 2)) for each in matrices], 0)
+    # A channel that the sample shows as silent may not always be.
+    of_input, of_weights = (np.maximum(x / (x.max() or 1), 1e-2) for x in loudness)
     candidates = []
-    for strength in _SMOOTHINGS:
-        # A channel that the sample shows as silent may not always be.
-        ratios = [np.maximum(x / (x.max() or 1), 1e-2) for x in (of_input, of_weights)]
-        smoothing = ratios[0] ** strength / ratios[1] ** (1 - strength) if strength else None
-        x, w = (
-            (rows, few) if smoothing is None else (rows / smoothing, few * smoothing[:, None, None])
-        )
-        w = _rounded(w, _scale(np.abs(w).max((0, 2), keepdims=True), dtype), dtype).reshape(
-            len(w), -1
-        )
+    for strength in _SMOOTHINGS[:1] if dtype in FLOAT8S else _SMOOTHINGS:
+        smoothing = of_input**strength / of_weights ** (1 - strength) if strength else None
+        factor = np.ones_like(of_input) if smoothing is None else smoothing
+        x, rounded = rows / factor, []
+        for w in (each * factor[:, None, None] for each in samples):
+            peaks = np.abs(w).max(None if dtype in FLOAT8S else (0, 2), keepdims=True)
+            rounded.append(_rounded(w, _scale(peaks, dtype), dtype).reshape(len(w), -1))
         peaks = np.quantile(np.abs(x).max(1), _SHARES_OF_ROWS)
         for scale in _scale(np.array([peaks[0] * _HEADROOM, *peaks], np.float32), dtype):
-            misses = np.square(_rounded(x, scale, dtype) @ w - exact).sum(1)
-            # Each row counts alike, so that a few huge ones cannot decide.
-            error = np.sqrt(np.minimum(misses / np.maximum(sizes, np.median(sizes) or 1), 1).mean())
-            candidates.append((float(error), float(scale), smoothing))
-    error, scale, smoothing = min(candidates, key=lambda each: each[0])
-    if smoothing is not None:
-        weights = weights * along(smoothing, layer.summed[1], weights.ndim)
-    return for_weights(layer, weights, dtype)._replace(
-        error=error, input_scale=scale, smoothing=smoothing
-    )
+            given = _rounded(x, scale, dtype)
+            errors = [_error(given @ w, y) for w, y in zip(rounded, exact, strict=True)]
+            candidates.append((errors, float(scale), smoothing))
+    errors, scale, smoothing = min(candidates, key=lambda each: sum(each[0]))
+    roundings = []
+    for (layer, w), error in zip(weights.items(), errors, strict=True):
+        smoothed = w if smoothing is None else w * along(smoothing, layer.summed[1], w.ndim)
+        own = for_weights(layer, smoothed, dtype)
+        roundings.append(own._replace(error=error, input_scale=scale, smoothing=smoothing))
+    return roundings
+
+
+def _error(found: HostArray, exact: HostArray) -> float:
+    """Each row counts alike, so that a few huge ones cannot decide."""
+    misses, sizes = np.square(found - exact).sum(1), np.square(exact).sum(1)
+    return float(np.sqrt(np.minimum(misses / np.maximum(sizes, np.median(sizes) or 1), 1).mean()))
 
 
 def along(vector: HostArray, axis: int, rank: int) -> HostArray:
@@ -96,7 +103,9 @@ def along(vector: HostArray, axis: int, rank: int) -> HostArray:
 
 
 def _scale(peaks: HostArray, dtype: DType) -> HostArray:
-    return np.where(peaks > 0, peaks / np.float32(value_range(dtype)[1]), np.float32(1))
+    """Floats lose nothing to a power of 2, and 16 bits hold one exactly."""
+    scale = np.where(peaks > 0, peaks / np.float32(value_range(dtype)[1]), np.float32(1))
+    return np.exp2(np.ceil(np.log2(scale))) if dtype in FLOAT8S else scale
 
 
 def _rounded(x: HostArray, scale: HostArray, dtype: DType) -> HostArray:

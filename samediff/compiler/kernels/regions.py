@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec
 
 from samediff.compiler.kernels.cuda.launch import Launch
 from samediff.compiler.kernels.cuda.own import OwnKernel
-from samediff.compiler.kernels.formulas.values import C_TYPES
+from samediff.compiler.kernels.formulas.values import C_TYPES, ONLY_WRITTEN
 from samediff.compiler.kernels.kernel import Site
 from samediff.graph import (
     DType,
@@ -114,6 +114,7 @@ class RegionKernel(OwnKernel, Region, _registered=False):
 def is_translatable(op: DynamicCustomOp) -> bool:
     """Whether it is our own op, on types that generated code has, and free to move."""
     has_types = all(str(x.dtype) in C_TYPES for x in (*op.args, *op.outputs))
+    has_types &= not any(str(x.dtype) in ONLY_WRITTEN for x in op.args)
     return has_types and is_built_in(type(op)) and not op.pinned
 
 

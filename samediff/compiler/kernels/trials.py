@@ -130,7 +130,8 @@ def _repeated(lower: _Lowering, args: Sequence[SDVariable]) -> Any:
 def _example(x: SDVariable, seed: jax.Array) -> jax.Array:
     """Numbers from 0 to 2, which suit roots and logarithms; masks that hide nothing."""
     shape = concrete(x.shape)
-    if x.dtype not in FLOATS:
+    is_weight = x.dtype.kind in "iu" and x.dtype.itemsize == 1
+    if x.dtype not in FLOATS and not is_weight:
         known = known_value(x) if x._static else None
         return jnp.broadcast_to(
             jnp.asarray(x.dtype == BOOL if known is None else known, x.dtype), shape

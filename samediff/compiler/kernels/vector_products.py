@@ -11,7 +11,7 @@ from typing import Self
 
 import jax
 
-from samediff.compiler.kernels.cuda.launch import filled, require_launches
+from samediff.compiler.kernels.cuda.launch import filled, require_launches, source_file
 from samediff.compiler.kernels.formulas.statements import formulas, pointers, statements
 from samediff.compiler.kernels.formulas.values import C_TYPES
 from samediff.compiler.kernels.kernel import Site
@@ -19,11 +19,13 @@ from samediff.compiler.kernels.regions import Region, RegionKernel, is_translata
 from samediff.compiler.kernels.rows.matrix import Matrix, Per, only_reshapes
 from samediff.compiler.kernels.rows.writer import RowWriter, lanes_for, row_helpers
 from samediff.compiler.passes.weights import MatMulByOutput
+from samediff.compiler.quantized.forms import number_of
+from samediff.compiler.quantized.ops import Expanded
 from samediff.graph import DynamicCustomOp, SDVariable
 from samediff.graph.rewrite import Variables, redirected
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.traversal import consumers, leaves, sorted_ops
-from samediff.graph.types import FLOATS, byte_count, concrete
+from samediff.graph.types import FLOAT8S, FLOATS, NIBBLES, byte_count, concrete, value_range
 from samediff.ops.array.joining import Split
 from samediff.ops.elementwise import Elementwise
 
@@ -33,7 +35,7 @@ _WARP, _THREADS, _EARLY_PACKS = 32, 256, 8
 _LONGEST_VECTOR_BYTES = 40 << 10  # of shared memory
 # Each row reads the weights again, so with several this is only for products too small for cuBLAS.
 _MOST_ROWS, _MOST_MULTIPLICATIONS = 256, 2**22
-_MOST_NEIGHBOURS = 12
+_MOST_NEIGHBOURS, _STEPS_IN_A_PACK = 12, 8
 _PLACES: dict[Per | None, str] = {
     Per.CELL: "row * OUTPUTS + output",
     Per.COLUMN: "output",
@@ -61,7 +63,7 @@ class VectorKernel(RegionKernel, _registered=False):
         redirect: dict[SDVariable, SDVariable] = {}
         for op in filter(_has_few_rows, sorted_ops(outputs)):
             after, y = _work_after(op, readers, free)
-            ops = _work_before(op, readers, free) | after
+            ops = _work_before(op, readers, free) | _stored_weights(op) | after
             free -= {result for each in ops for result in each.outputs}
             redirect |= VectorProduct.around(ops, [y])
         return redirected(outputs, redirect)
@@ -78,16 +80,17 @@ class VectorKernel(RegionKernel, _registered=False):
         operands, after = _epilogue(body, split.outputs, made)
         team, (stored, wide) = min(_WARP, lanes_for(given.packs, 1)), C_TYPES[str(x.dtype)]
         parameters = before.parameters[:-1] + pointers("result", [C_TYPES[str(y.dtype)][0]], False)
-        source = row_helpers(given, given.rows, _THREADS, 1) + filled(
+        helpers = row_helpers(given, given.rows, _THREADS, 1) + source_file("weights.cuh")
+        source = helpers + filled(
             "vector_product.cu",
             stored=stored,
             wide=wide,
             outputs=made.width,
             parts=len(split.outputs),
             team=team,
-            early=_EARLY_PACKS // len(split.outputs),
+            early=_EARLY_PACKS * (2 if weights.op else 1) // len(split.outputs),
             parameters=",\n    ".join(parameters),
-            weights=next(f"input{i}" for i, each in enumerate(body.inputs) if each is weights),
+            weights=_fetching(weights, body.inputs),
             operands=operands,
             before=before.setup + before.work,
             after=after,
@@ -97,6 +100,29 @@ class VectorKernel(RegionKernel, _registered=False):
 
     def results(self, *arrays: jax.Array) -> list[jax.Array]:
         return self.launch(arrays, [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in self.outputs])
+
+
+def _fetching(weights: SDVariable, inputs: Variables) -> str:
+    """C++ for the weights at a `place`, which is in a `line` and a `column`."""
+    names = {x: f"input{i}" for i, x in enumerate(inputs)}
+    if not isinstance(op := weights.op, Expanded):
+        return f"load_if<VEC>(exists(turn), {names[weights]} + place)"
+    (lines, width), (down, across) = op.shape, concrete(op.args[1].shape)
+    block = f"line / {lines // down} * {across} + column / {width // across}"
+    scale, zero, *_ = (
+        *(f"{names[x]}[{block}]" if x in names else repr(number_of(x)) for x in op.args[1:]),
+        0,
+    )
+    steps = f"Steps<{4 if op.stored in NIBBLES else 8}, {-int(value_range(op.stored)[0])}>"
+    return f"{steps}::at({names[op.args[0]]}, place, exists(turn), {scale}, {zero})"
+
+
+def _stored_weights(product: DynamicCustomOp) -> set[DynamicCustomOp]:
+    """The node that expands its weights, if the kernel can read them as they are stored."""
+    op = product.args[1].op
+    if not isinstance(op, Expanded) or op.stored in FLOAT8S or op.dtype.itemsize > 4:
+        return set()
+    return set() if op.shape[1] // concrete(op.args[1].shape)[1] % _STEPS_IN_A_PACK else {op}
 
 
 def _epilogue(body: Subgraph, totals: Variables, matrix: Matrix) -> tuple[list[str], list[str]]:

@@ -10,7 +10,7 @@ from samediff.graph import DynamicCustomOp, SDVariable, VariableType
 from samediff.graph.context import MERGED, deriving
 from samediff.graph.pins import pin_of
 from samediff.graph.rewrite import Variables, redirected
-from samediff.graph.traversal import consumers, sorted_ops
+from samediff.graph.traversal import consumers, leaves, sorted_ops
 from samediff.graph.types import concrete, element_count, is_concrete
 from samediff.ops.array import concatenate, reshape
 from samediff.ops.array.joining import Split
@@ -109,5 +109,10 @@ def split_products(outputs: Variables) -> Variables:
 
 
 def _is_weight(x: SDVariable, rank: int) -> bool:
-    is_held = x.kind in (VariableType.VARIABLE, VariableType.CONSTANT)
+    source = x
+    while source.op is not None and source.op.op_name in ("reshape", "transpose"):
+        source = source.op.args[0]
+    is_rounded = source.op is not None and source.op.op_name.endswith("quantize")
+    held = leaves([x]) if is_rounded else [x]
+    is_held = all(each.kind in (VariableType.VARIABLE, VariableType.CONSTANT) for each in held)
     return is_held and x.ndim == rank and is_concrete(x.shape)

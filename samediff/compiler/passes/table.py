@@ -25,6 +25,7 @@ from samediff.compiler.passes.sums import split_column_sums
 from samediff.compiler.passes.unrolling import unroll_loops
 from samediff.compiler.passes.weights import weights_by_output
 from samediff.compiler.program import simplify
+from samediff.compiler.quantized.products import narrow_products
 from samediff.compiler.target import Target
 from samediff.errors import SameDiffError
 from samediff.graph.rewrite import Pass, Variables, everywhere, merge_duplicates, same_variables
@@ -87,6 +88,7 @@ _OCCASIONAL: dict[str, TargetedPass] = {
     "split_column_sums": _where(lambda t: t.is_cuda and t.mesh is None, split_column_sums),
     "gelu_in_products": _on_cuda(gelu_in_products),
     "weights_by_output": _on_cuda(weights_by_output),
+    "narrow_products": narrow_products,
     "fold_constants": _always(fold_constants),
 }
 PASSES = CLEANUP | FUSIONS | LAYOUT | SCHEDULE | _OCCASIONAL

@@ -8,7 +8,7 @@ import numpy as np
 
 from samediff.compiler.precision import kinds
 from samediff.graph import DynamicCustomOp, SDVariable, VariableType, known_value
-from samediff.graph.traversal import sorted_variables
+from samediff.graph.traversal import sorted_ops, sorted_variables
 from samediff.graph.types import BOOL, FLOATS, HostArray, element_count
 from samediff.ops.linalg.products import Product
 
@@ -108,6 +108,8 @@ def _of_constant(x: SDVariable) -> Holding:
     def can_be_read(v: SDVariable) -> bool:
         return v.op is None or (element_count(v.shape) or 0) <= _MOST_ELEMENTS_TO_COMPUTE
 
+    if any(op.op_name == "sd_dequantize" for op in sorted_ops([x])):  # stored weights
+        return Holding(Size.ORDINARY, is_fixed=True)
     sources = [v for v in sorted_variables([x], can_be_read) if can_be_read(v)]
     sources = [v for v in sources if v is x or v.dtype in FLOATS]
     found = [_of_values(values) for values in map(known_value, sources) if values is not None]

@@ -4,16 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from samediff.graph import DType, SDVariable, cast, known_value, literal
-from samediff.graph.types import FLOAT8S, FLOAT32, FLOAT64, INT32, as_axis
+from samediff.errors import SameDiffError
+from samediff.graph import DType, SDVariable, VariableType, cast, known_value, literal
+from samediff.graph.types import FLOAT8S, FLOAT32, FLOAT64, INT32, as_axis, as_dtype, replace_dim
 from samediff.onnx.converters.convolution import conv
 from samediff.onnx.registry import Node, converter
 from samediff.onnx.tensors import dtype_of
-from samediff.onnx.values import scalar
+from samediff.onnx.values import fixed, scalar
 from samediff.ops import array, math, nn
+from samediff.ops.array.shapes import Reshape
+from samediff.ops.array.sizes import dims_of
 from samediff.ops.gradient.recompute import Fence
 from samediff.ops.nn.dense import per_channel
-from samediff.ops.nn.quantization import Quantize
+from samediff.ops.nn.quantization import FakeQuantize, Quantize
 
 V = SDVariable
 
@@ -55,8 +58,24 @@ def quantize_dynamically(node: Node, x: V) -> list[V]:
     return [Quantize.of(x, scale, zero), scale, zero]
 
 
-def _zero_point(zero: V | None, x: V, dtype: DType, axis: int, block_size: int) -> V:
-    return literal(0, dtype) if zero is None else _spread(zero, x, axis, block_size)
+def _in_blocks(
+    x: V, scale: V, zero: V | None, dtype: DType, axis: int, block_size: int
+) -> list[V]:
+    """The three, laid out to broadcast. Whole blocks get an axis, so that scales stay few."""
+    axis, given = as_axis(axis, x.ndim) if block_size else axis, [scale, zero]
+    if block_size and isinstance(size := x.shape[axis], int) and not size % block_size:
+        if size > block_size:
+            dims = replace_dim(tuple(dims_of(x)), axis, size // block_size, block_size)  # type: ignore[arg-type]
+            is_pair = isinstance(x.op, Reshape) and x.op.args[0].shape == dims
+            x = x.op.args[0] if x.op and is_pair else array.reshape(x, dims)
+            given = [None if p is None else array.expand_dims(p, axis + 1) for p in given]
+    else:
+        given = [None if p is None else _spread(p, x, axis, block_size) for p in given]
+    return [x, *(literal(0, dtype) if each is None else each for each in given)]
+
+
+def _shaped_as(y: V, x: V) -> V:
+    return y if y.ndim == x.ndim else array.reshape(y, dims_of(x))
 
 
 @converter("QuantizeLinear")
@@ -65,10 +84,9 @@ def quantize(
     output_dtype: int = 0, precision: int = 0, saturate: int = 1,
 ) -> V:  # fmt: skip
     working = dtype_of(precision) if precision else scale.dtype
-    zero = _zero_point(zero, x, dtype_of(output_dtype) if output_dtype else _BYTE, axis, block_size)
-    scale = cast(_spread(scale, x, axis, block_size), working)
-    saturates = bool(saturate) or zero.dtype not in FLOAT8S
-    return Quantize.of(cast(x, working), scale, zero, saturates=saturates)
+    stored = dtype_of(output_dtype) if output_dtype else _BYTE
+    args = _in_blocks(cast(x, working), cast(scale, working), zero, stored, axis, block_size)
+    return _shaped_as(Quantize.of(*args, saturates=bool(saturate) or args[2].dtype not in FLOAT8S), x)
 
 
 @converter("DequantizeLinear")
@@ -77,9 +95,52 @@ def dequantize(
     output_dtype: int = 0,
 ) -> V:  # fmt: skip
     result = dtype_of(output_dtype) if output_dtype else scale.dtype
-    scale = _spread(scale, x, axis, block_size)
     wider = scale if result.itemsize <= scale.dtype.itemsize else cast(scale, result)
-    return cast(nn.dequantize(x, wider, _zero_point(zero, x, x.dtype, axis, block_size)), result)
+    y = nn.dequantize(*_in_blocks(x, wider, zero, x.dtype, axis, block_size))
+    is_weight = x.kind is VariableType.CONSTANT and x.ndim > 1 and x.dtype.itemsize == 1
+    return cast(_shaped_as(_trainable(y, f"{x.name}/float") if is_weight else y, x), result)
+
+
+def _trainable(y: V, name: str) -> V:
+    """Stored weights as floats that are rounded again, if that gives the very same values."""
+    if y.op is None or not y._static:
+        return y
+    stored, scale, zero = map(known_value, y.op.args)
+    value = y.op.lower(stored, scale, zero)
+    rounding = FakeQuantize.node(y, *y.op.args[1:])
+    if not np.array_equal(rounding.fold(value, scale, zero), value):  # type: ignore[arg-type]
+        return y
+    if name not in y.sd:
+        y.sd._names.add_unscoped(y.sd._holding(value, VariableType.VARIABLE, None), name)
+    is_same = np.array_equal(y.sd[name]._stored(), value)  # another node may scale them otherwise
+    return FakeQuantize.of(y.sd[name], *y.op.args[1:]) if is_same else y
+
+
+@converter("MatMulNBits", domain="com.microsoft")
+def product_with_blocks(
+    node: Node, a: V, b: V, scales: V, zeros: V | None = None, groups: V | None = None,
+    bias: V | None = None, *, K: int, N: int, block_size: int, bits: int = 4,
+    accuracy_level: int = 0,
+) -> V:  # fmt: skip
+    """The weights stay constants. `accuracy_level` only allows a runtime to be less exact."""
+    if groups is not None or bits not in (2, 4, 8):
+        raise SameDiffError("it must have 2, 4 or 8 bits, and no g_idx. Quantise without act_order")
+    blocks, dtype = -(-K // block_size), _BYTE if bits == 8 else as_dtype("uint4")
+
+    def unpacked(x: V, count: int) -> V:
+        packed = fixed(x, "the weights and zero points").reshape(N, -1, 1).view(_BYTE)
+        steps = packed >> np.arange(0, 8, bits, dtype=_BYTE) & (1 << bits) - 1
+        values = steps.reshape(N, -1)[:, :count].reshape(N, blocks, -1)
+        return node.sd.constant(values.astype(dtype))
+
+    stored, scale = unpacked(b, blocks * block_size), array.reshape(scales, (N, blocks, 1))
+    if zeros is not None and zeros.dtype != _BYTE:
+        weights = (cast(stored, scale.dtype) - array.reshape(zeros, scale.shape)) * scale
+    else:
+        zero = literal(1 << bits - 1, dtype) if zeros is None else unpacked(zeros, blocks)
+        weights = nn.dequantize(stored, scale, zero)
+    y = a @ array.reshape(weights, (N, -1))[:, :K].T
+    return y if bias is None else y + bias
 
 
 @converter("MatMulInteger")

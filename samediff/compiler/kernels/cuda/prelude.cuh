@@ -6,6 +6,7 @@ typedef unsigned long long uint64;
 // How the narrow types lie in memory. Arithmetic is on what `widen` gives.
 struct float16 { unsigned short bits; };
 struct bfloat16 { unsigned short bits; };
+struct float8 { unsigned char bits; };  // e4m3, which kernels only write
 struct boolean { unsigned char bits; };
 
 template <class T> __device__ inline T widen(T x) { return x; }
@@ -53,6 +54,14 @@ template <> __device__ inline bfloat16 narrow(float x) {
   const unsigned bits = __float_as_uint(x), to_even = 0x7fff + (bits >> 16 & 1);
   return {(unsigned short)(x == x ? (bits + to_even) >> 16 : 0x7fc0)};
 #endif
+}
+
+template <> __device__ inline float8 narrow(float x) {
+  const unsigned bits = __float_as_uint(x), size = bits & 0x7fffffff;
+  const unsigned normal = (size - (120 << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+  // Beside 2¹⁴, a float's last place is the step between the smallest values.
+  const unsigned small = __float_as_uint(__uint_as_float(size) + 16384.f) & 15;
+  return {(unsigned char)(bits >> 24 & 128 | (size < 121 << 23 ? small : normal < 127 ? normal : 127))};
 }
 
 // Neighbours in memory, which move together in as few accesses as their size allows.

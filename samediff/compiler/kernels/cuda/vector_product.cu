@@ -19,12 +19,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL(
     return (turn + 1) * TEAM * VEC <= WIDTH || place_in(turn) < WIDTH;
   };
   auto fetch = [&](int turn, int part) {
-    return load_if<VEC>(exists(turn),
-                        $weights + ((int64)part * OUTPUTS + output) * WIDTH + place_in(turn));
+    const int line = part * OUTPUTS + output, column = exists(turn) ? place_in(turn) : 0;
+    const int64 place = (int64)line * WIDTH + place_in(turn);
+    return $weights;
   };
 
   // The weights are on their way while the vector is made.
-  Pack<Stored, VEC> coming[EARLY][PARTS];
+  decltype(fetch(0, 0)) coming[EARLY][PARTS];
 #pragma unroll
   for (int turn = 0; turn < EARLY; turn++) {
 #pragma unroll
@@ -49,9 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL(
       const auto x = load_if<VEC>(exists(start + turn), vector[0].at + place_in(start + turn));
 #pragma unroll
       for (int part = 0; part < PARTS; part++) {
-#pragma unroll
-        for (int e = 0; e < VEC; e++)
-          totals[part] = fma(widen(x.at[e]), widen(coming[turn][part].at[e]), totals[part]);
+        totals[part] = with_product(totals[part], x, coming[turn][part]);
         if (TURNS > EARLY) coming[turn][part] = fetch(start + EARLY + turn, part);
       }
     }

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, Var
 
 from samediff.compiler.kernels.formulas.values import (
+    C_TYPES,
     AxisIndex,
     KernelValue,
     Kind,
@@ -188,8 +189,8 @@ _RULES["argmin"] = functools.partial(_first_extreme, "reduce_min")
 
 @_rule
 def _convert_element_type(like: Any, x: KernelValue, **_: Any) -> KernelValue:
-    if x.dtype in FLOATS and like.dtype.kind == "i":
-        return _each_element(like, f"truncated<{number(0, like.dtype).wide_type}>({{0}})", x)
+    if x.dtype in FLOATS and like.dtype.kind == "i" and str(like.dtype) in C_TYPES:
+        return _each_element(like, f"truncated<{C_TYPES[str(like.dtype)][0]}>({{0}})", x)
     return x if x.dtype == like.dtype else _each_element(like, "({0})", x)
 
 

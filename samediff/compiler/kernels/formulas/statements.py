@@ -12,7 +12,7 @@ from samediff.compiler.kernels.kernel import Refusal
 from samediff.graph.effects import Effects, collecting
 from samediff.graph.evaluate import evaluate
 from samediff.graph.rewrite import Variables
-from samediff.graph.types import concrete
+from samediff.graph.types import BOOL, concrete
 
 
 def formulas(inputs: Variables, outputs: Variables) -> tuple[list[KernelValue], list[KernelValue]]:
@@ -27,7 +27,12 @@ def formulas(inputs: Variables, outputs: Variables) -> tuple[list[KernelValue], 
         traced = jax.make_jaxpr(run)(*types)
     jaxpr = traced.jaxpr
     variables: list[Any] = [*jaxpr.invars, *jaxpr.constvars]
-    known = {x: KernelValue(Kind.FIXED, x.aval.shape, x.aval.dtype) for x in variables}
+    read = {*(id(x) for equation in jaxpr.eqns for x in equation.invars), *map(id, jaxpr.outvars)}
+    # An input that no formula reads may have any dtype.
+    known = {
+        x: KernelValue(Kind.FIXED, x.aval.shape, x.aval.dtype if id(x) in read else BOOL)
+        for x in variables
+    }
     for x, constant in zip(variables[len(inputs) :], map(np.asarray, traced.consts), strict=True):
         if constant.size == 1:
             known[x] = spread(number(constant.item(), x.aval.dtype), x.aval.shape, ())

@@ -22,7 +22,10 @@ C_TYPES = {
     "bfloat16": ("bfloat16", "float"),
     "float32": ("float", "float"),
     "float64": ("double", "double"),
+    "int8": ("signed char", "int"),
+    "float8_e4m3fn": ("float8", "float"),
 }
+ONLY_WRITTEN = ("int8", "float8_e4m3fn")
 
 
 class Kind(enum.Enum):
@@ -74,8 +77,11 @@ class KernelValue:
     merge: str = ""
 
     def __post_init__(self) -> None:
-        if str(self.dtype) not in C_TYPES:
+        is_written = self.kind is Kind.FORMULA and self.reads
+        if str(self.dtype) not in C_TYPES or (str(self.dtype) in ONLY_WRITTEN and not is_written):
             raise Refusal(f"it does not compute in {self.dtype}")
+        if not self.is_view and any(str(x.value.dtype) in ONLY_WRITTEN for x in self.reads):
+            raise Refusal("it does not compute on 8 bits")
         if not 0 < math.prod(self.shape) < 2**31:
             raise Refusal("an array is empty, or has 2³¹ elements")
         self.stored_type, self.wide_type = C_TYPES[str(self.dtype)]

@@ -87,7 +87,7 @@ class RowWriter:
         self._packs: list[str] = []
         self._of_row: dict[KernelValue, str] = {}
         self._of_cell = {x: f"({x.wide_type})column" for x in self.values if x.kind is Kind.IOTA}
-        self.parameters = pointers("input", [C_TYPES[str(x.dtype)][0] for x in given])
+        self.parameters = pointers("input", [C_TYPES.get(str(x.dtype), ["void"])[0] for x in given])
         pairs_out = zip(self.outputs, self.output_roles, strict=True)
         types = [y.wide_type if role is Per.COLUMN else y.stored_type for y, role in pairs_out]
         self.parameters += pointers("output", types, are_read=False)

@@ -1,0 +1,1 @@
+"""What an engine makes of rounded values: small weights, and products in 8 bits."""
