@@ -37,7 +37,11 @@ def rotary_embedding(
     # In float64, since a late position's angle has few digits left after the whole turns.
     turns = cast(steps, FLOAT64)[..., None, None] * literal(_turns_per_step(base, width))
     angles = cast(turns - floor(turns), at_least_float32(x.dtype)) * math.tau
-    c, s = cast(cos(angles), x.dtype), cast(sin(angles), x.dtype)
+    return rotate(x, cast(cos(angles), x.dtype), cast(sin(angles), x.dtype), interleaved)
+
+
+def rotate(x: SDVariable, c: SDVariable, s: SDVariable, interleaved: bool) -> SDVariable:
+    """Turns each pair of features by the angle whose cosine and sine are in [..., D/2]."""
     a, b = (x[..., ::2], x[..., 1::2]) if interleaved else split(x, 2, -1)
     turned = [a * c - b * s, a * s + b * c]
     return reshape(stack(turned, -1), shape(x)) if interleaved else concatenate(turned, -1)

@@ -7,6 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from samediff.compiler.program import Program
+from samediff.compiler.quantized.freezing import with_stored_weights
 from samediff.compiler.recipes import cleaned_up
 from samediff.errors import SameDiffError
 from samediff.graph import DynamicCustomOp, SDVariable, VariableType
@@ -15,24 +16,26 @@ from samediff.graph.traversal import sorted_ops
 from samediff.graph.types import NARROW
 from samediff.onnx import exporters  # noqa: F401  (fills the table)
 from samediff.onnx.definitions import find_schema
+from samediff.onnx.exporters.recurrent import with_whole_layers
 from samediff.onnx.tensors import describe
 from samediff.onnx.writer import EXPORTERS, Names, Writer, written_out
 from samediff.version import __version__
 
 OPSET = 20
 _IR_VERSION = 9  # the oldest that has this opset, so that older runtimes load the model
-# These pass their first input on, and serve training, checks, sizing or debugging alone.
-DROPPED = ("check", "sd_data_size", "sd_print", "track_average")
+# These pass their first input on, and serve training, checks, sizing, marking or debugging alone.
+DROPPED = ("check", "sd_data_size", "sd_print", "sd_recurrent_origin", "track_average")
 
 
 def export_model(outputs: Sequence[SDVariable]) -> onnx.ModelProto:
     """The model that computes `outputs`, with their names and those of its inputs and weights."""
     outputs, sd = list(dict.fromkeys(outputs)), outputs[0].sd
-    program = Program.of(outputs, training=False)
+    program = Program.of(with_whole_layers(outputs), training=False)
     results = rewrite_everywhere(
         program.outputs, lambda op: op.args[:1] if op.op_name in DROPPED else None
     )
     results = cleaned_up(program.with_outputs(results)).outputs
+    results = with_stored_weights(results, lambda x: np.asarray(program.sources[x]._stored()))
     _check_exportable(results)
 
     place = {variable: i for i, variable in enumerate(sd.variables())}

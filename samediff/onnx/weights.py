@@ -26,9 +26,12 @@ _SETTINGS = {
     **dict.fromkeys(("GRU", "LSTM", "RNN"), slice(4, 7)),
     "Attention": slice(3, None),
     "BatchNormalization": slice(3, None),
+    "GroupQueryAttention": slice(3, 10),
+    "MatMulNBits": slice(1, 5),
+    "MultiHeadAttention": slice(6, None),
 }
 _READS_NO_VALUES = ("Shape", "Size")
-_MULTIPLY = ("Div", "Einsum", "MatMul", "Mul")
+_MULTIPLY = ("Div", "Einsum", "FusedMatMul", "MatMul", "Mul")
 _MOVE = (
     "Cast", "Concat", "Expand", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose",
     "Unsqueeze",
@@ -63,7 +66,7 @@ class Roles:
         self._counted = _counted(graph, nodes)
         self._settings: set[str] = set()
         for node in reversed(nodes):
-            self._settings.update(filter(None, node.input[_SETTINGS.get(node.op_type, slice(0))]))
+            self._settings.update(filter(None, _settings_of(node)))
             makes_setting = any(y in self._settings and y not in from_data for y in node.output)
             is_own_value = self.is_parted(node) and node.input[0] in stored
             if makes_setting and node.op_type not in _READS_NO_VALUES and not is_own_value:
@@ -141,6 +144,13 @@ class Roles:
     def _is_added_under_root(self, name: str) -> bool:
         sums = (node.output[0] for node in self._readers[name] if node.op_type == "Add")
         return any(node.op_type == "Sqrt" for total in sums for node in self._readers[total])
+
+
+def _settings_of(node: onnx.NodeProto) -> Sequence[str]:
+    inputs = list(node.input)
+    if (node.domain, node.op_type) == ("com.microsoft", "Attention"):
+        return inputs[3:5]  # the bias of its scores comes next, and may be learnt
+    return inputs[_SETTINGS.get(node.op_type, slice(0))]
 
 
 def _counted(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> set[str]:

@@ -21,6 +21,11 @@ def model(text, opset=17, domains=(), **initializers):
     return parsed
 
 
+def runtime_model(text, opset=17, **initializers):
+    """As `model`, with `ms.` for the domain of onnxruntime's own ops."""
+    return model(text.replace("ms.", "com.microsoft."), opset, ["com.microsoft"], **initializers)
+
+
 def load(*args, **kwargs):
     return SameDiff.from_onnx(model(*args, **kwargs))
 

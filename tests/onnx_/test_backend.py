@@ -16,10 +16,8 @@ from tests.onnx_.kit import model, normal
 
 # What is not supported must be refused, for one of these reasons.
 REFUSALS = re.compile(
-    r"the (data type|sequence type|optional type|attribute 'value_string)"
-    r"|the op (ai\.onnx\.|Optional|String|Regex"
-    r"|BitCast|DequantizePacked|ImageDecoder|TfIdfVectorizer)"
-    r"|its form before opset 9"
+    r"the (data type|sequence type|optional type|attribute '(value|pool)_string)"
+    r"|the op (ai\.onnx\.|Optional|String|Regex|DequantizePacked|ImageDecoder)"
 )
 # The cases whose expected values are not what the standard requires.
 OTHER_ANSWERS = {

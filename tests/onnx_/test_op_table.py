@@ -29,4 +29,4 @@ def test_a_supported_op_is_supported_at_every_opset_with_all_its_attributes():
                 }
             elif schema and body_versions(newest) and not body_versions(schema):
                 lacking.add(f"{newest.name} at {schema.since_version}")
-    assert lacking == {"value_string", "value_strings"}
+    assert lacking == {"pool_strings", "value_string", "value_strings"}

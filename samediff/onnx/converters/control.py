@@ -94,21 +94,52 @@ def _unrolled(body: Body, trips: int, going: V, carries: Sequence[V]) -> list[V]
     return [*carries, *map(array.stack, zip(*stacked, strict=True))]
 
 
+def _batched_scan(
+    node: Node, body: Body, count: int, directions: Sequence[int], lengths: V | None, *inputs: V
+) -> Sequence[V]:
+    """Opset 8's Scan, whose states are [batch, ...] and whose sequences [batch, time, ...]."""
+    states, sequences = list(inputs[:-count]), list(inputs[-count:])
+    for i in (i for i, is_reversed in enumerate(directions) if is_reversed):
+        x = sequences[i]
+        sequences[i] = (
+            array.flip(x, 1) if lengths is None else array.reverse_sequence(x, lengths, 1, 0)
+        )
+
+    def step(carries: list[V], given: tuple[V, list[V]]) -> tuple[list[V], list[V]]:
+        trip, slices = given
+        results = node.sd.vmap(body)(*carries, *slices)
+        if lengths is not None:
+            olds: list[V | int] = [*carries, *[0] * (len(results) - len(carries))]
+            results = [
+                array.where(array.expand_dims(trip < lengths, range(1, y.ndim)), y, old)
+                for y, old in zip(results, olds, strict=True)
+            ]
+        return results[: len(carries)], results[len(carries) :]
+
+    trips = array.arange(array.size(sequences[0], 1))
+    by_time = [array.swapaxes(x, 0, 1) for x in sequences]
+    finals, stacked = node.sd.scan(step, states, (trips, by_time))
+    return [*finals, *(array.swapaxes(y, 0, 1) for y in stacked)]
+
+
 @converter("Scan")
 def scan(
     node: Node,
     *inputs: V,
     body: Body,
     num_scan_inputs: int,
+    directions: Sequence[int] = (),
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> Sequence[V]:
     if node.opset < 9:
-        raise SameDiffError(
-            "its form before opset 9 is not supported; onnx.version_converter updates it"
-        )
+        if scan_input_axes or scan_input_directions or scan_output_axes or scan_output_directions:
+            raise SameDiffError("before opset 9 it has no axes, and only `directions`")
+        return _batched_scan(node, body, num_scan_inputs, directions, *inputs)
+    if directions:
+        raise SameDiffError("from opset 9 on, its directions are called scan_input_directions")
     n = len(inputs) - num_scan_inputs
 
     def step(carries: list[V], slices: list[V]) -> tuple[list[V], list[V]]:

@@ -12,6 +12,7 @@ from samediff.onnx.registry import Node, converter
 from samediff.onnx.tensors import dtype_of
 from samediff.onnx.values import scalar
 from samediff.ops import array, bitwise, math, nn
+from samediff.ops.bitwise.bitcast import BitCast
 
 V = SDVariable
 
@@ -110,6 +111,11 @@ def _converted(x: V, dtype: DType, saturate: int) -> V:
     if dtype in FLOAT8S and saturate and x.dtype != dtype:
         return nn.quantize(cast(x, FLOAT32), 1.0, 0, dtype)
     return cast(cast(x, INT32) if dtype in NIBBLES else x, dtype)  # which wraps around
+
+
+@converter("BitCast")
+def bit_cast(node: Node, x: V, *, to: int) -> V:
+    return x if dtype_of(to) == x.dtype else BitCast.of(x, dtype=dtype_of(to))
 
 
 @converter("Elu")

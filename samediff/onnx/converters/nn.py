@@ -73,6 +73,13 @@ def batch_norm(
     return [nn.batch_norm(x, statistics[0], statistics[1], scale, offset, 1, epsilon), *updated]
 
 
+def normalized(node: Node, x: V, axis: int, epsilon: float, center: bool = True) -> list[V]:
+    """`x` normalised from `axis` on; then its mean and factor, if the node has more outputs."""
+    axes = range(as_axis(axis, x.ndim), x.ndim)
+    y, mean, variance = Normalize.node(x, axes=axes, epsilon=epsilon, center=center).outputs
+    return [y, mean, math.rsqrt(variance + epsilon)] if any(node.outputs[1:]) else [y]
+
+
 # Statistics are computed in float32 at least, whatever `stash_type` allows.
 @converter("LayerNormalization")
 def layer_norm(
@@ -85,9 +92,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Sequence[V]:
-    axes = range(as_axis(axis, x.ndim), x.ndim)
-    y, mean, variance = Normalize.node(x, axes=axes, epsilon=epsilon).outputs
-    statistics = [mean, math.rsqrt(variance + epsilon)] if any(node.outputs[1:]) else []
+    y, *statistics = normalized(node, x, axis, epsilon)
     return [rescale(y, scale, offset), *(cast(each, dtype_of(stash_type)) for each in statistics)]
 
 

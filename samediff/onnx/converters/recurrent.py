@@ -8,9 +8,12 @@ from samediff.errors import SameDiffError, choice
 from samediff.graph import SDVariable
 from samediff.onnx.registry import Node, converter
 from samediff.ops import array, math, nn, rnn
+from samediff.ops.rnn.origin import RecurrentOrigin
 
 V = SDVariable
 Activation = Callable[[V], V]
+
+LENGTHS_PLACE = 4  # among the inputs
 
 
 def _affine(x: V, alpha: float = 1.0, beta: float = 0.0) -> V:
@@ -18,7 +21,7 @@ def _affine(x: V, alpha: float = 1.0, beta: float = 0.0) -> V:
 
 
 # Each with how many of alpha and beta it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., V], int]] = {
+ACTIVATIONS: dict[str, tuple[Callable[..., V], int]] = {
     "affine": (_affine, 2),
     "elu": (nn.elu, 1),
     "hardsigmoid": (nn.hard_sigmoid, 2),
@@ -83,7 +86,7 @@ def _activations(
     supply = {"alpha": iter(alphas), "beta": iter(betas)}
     functions: list[Activation] = []
     for name in names:
-        function, count = _ACTIVATIONS[choice("activation", name, _ACTIVATIONS)]
+        function, count = ACTIVATIONS[choice("activation", name, ACTIVATIONS)]
         given = {key: next(supply[key], None) for key in list(supply)[:count]}
         functions.append(
             functools.partial(function, **{k: v for k, v in given.items() if v is not None})
@@ -103,38 +106,24 @@ def _run(
     return rnn.unroll(cell, inflows, initials, lengths, reverse)
 
 
-@converter("GRU", "LSTM", "RNN")
-def recurrent(
-    node: Node,
-    x: V,
-    input_weights: V,
-    weights: V,
-    biases: V | None = None,
-    lengths: V | None = None,
-    initial_h: V | None = None,
-    initial_c: V | None = None,
-    peepholes: V | None = None,
-    *,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    input_forget: int = 0,
-    layout: int = 0,
-    linear_before_reset: int = 0,
-) -> Sequence[V]:
+def spelled_out(
+    op_type: str, x: Any, input_weights: Any, weights: Any, biases: V | None = None,
+    lengths: V | None = None, initial_h: V | None = None, initial_c: V | None = None,
+    peepholes: V | None = None, *, activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (), activation_beta: Sequence[float] = (),
+    clip: float | None = None, direction: str = "forward", hidden_size: int | None = None,
+    input_forget: int = 0, linear_before_reset: int = 0,
+) -> list[V]:  # fmt: skip
+    """The outputs of a node whose layout has time first."""
     orders = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    reverses, usual = orders[choice("direction", direction, orders)], _USUAL[node.op_type]
+    reverses, usual = orders[choice("direction", direction, orders)], _USUAL[op_type]
     if hidden_size and isinstance(weights.shape[2], int) and hidden_size != weights.shape[2]:
         raise SameDiffError(f"its hidden_size is {hidden_size}, but its weights are {weights}")
     functions = _activations(activations or usual * 2, activation_alpha, activation_beta)
-    x = array.swapaxes(x, 0, 1) if layout else x
     if lengths is not None:  # a NaN in the padding would reach the input weights' gradient
         x = array.where(array.sequence_mask(lengths, array.size(x, 0)).T[..., None], x, 0)
     zeros = array.zeros([array.size(x, 1), array.size(weights, 2)], x.dtype)
-    given = [initial_h, initial_c] if node.op_type == "LSTM" else [initial_h]
+    given = [initial_h, initial_c] if op_type == "LSTM" else [initial_h]
     runs = []
     for d, reverse in enumerate(reverses):
         input_bias, bias = (None, None) if biases is None else array.split(biases[d], 2)
@@ -146,12 +135,45 @@ def recurrent(
             clip,
             bool(input_forget or linear_before_reset),
         )
-        initials = [zeros if each is None else each[:, d] if layout else each[d] for each in given]
+        initials = [zeros if each is None else each[d] for each in given]
         inflows = nn.linear(x, input_weights[d].T, input_bias)
-        runs.append(_run(getattr(cell, node.op_type.lower()), inflows, initials, lengths, reverse))
+        runs.append(_run(getattr(cell, op_type.lower()), inflows, initials, lengths, reverse))
     y = array.stack([outputs for outputs, _ in runs], 1)
-    finals = [array.stack([states[i] for _, states in runs], layout) for i in range(len(given))]
+    finals = [array.stack([states[i] for _, states in runs]) for i in range(len(given))]
     if lengths is not None:  # a sequence with no steps gives zeros, and not its initial state
-        has_steps = array.expand_dims(lengths > 0, [1, 2] if layout else [0, 2])
-        finals = [array.where(has_steps, final, 0) for final in finals]
-    return [y.transpose(2, 0, 1, 3) if layout else y, *finals]
+        finals = [array.where((lengths > 0)[:, None], final, 0) for final in finals]
+    return [y, *finals]
+
+
+@converter("GRU", "LSTM", "RNN")
+def recurrent(
+    node: Node, x: V, input_weights: V, weights: V, biases: V | None = None,
+    lengths: V | None = None, initial_h: V | None = None, initial_c: V | None = None,
+    peepholes: V | None = None, *, activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (), activation_beta: Sequence[float] = (),
+    clip: float | None = None, direction: str = "forward", hidden_size: int | None = None,
+    input_forget: int = 0, layout: int = 0, linear_before_reset: int = 0,
+) -> Sequence[V]:  # fmt: skip
+    def turned(value: V | None) -> V | None:
+        return array.swapaxes(value, 0, 1) if layout and value is not None else value
+
+    states = map(turned, (initial_h, initial_c))
+    inputs = [turned(x), input_weights, weights, biases, lengths, *states, peepholes]
+    attributes: dict[str, Any] = {
+        "activations": activations, "activation_alpha": activation_alpha,
+        "activation_beta": activation_beta, "clip": clip, "direction": direction,
+        "hidden_size": hidden_size, "input_forget": input_forget,
+        "linear_before_reset": linear_before_reset,
+    }  # fmt: skip
+    if not hidden_size and isinstance(weights.shape[2], int):
+        attributes["hidden_size"] = weights.shape[2]  # onnxruntime insists on it
+    settings = {name: value for name, value in attributes.items() if value}
+    given = {place: value for place, value in enumerate(inputs) if value is not None}
+    origin = {"op_type": node.op_type, "places": list(given), "settings": list(settings.items())}
+    y, *finals = (
+        RecurrentOrigin.of(value, *given.values(), output=i, **origin)
+        for i, value in enumerate(spelled_out(node.op_type, *inputs, **settings))
+    )
+    if layout:
+        return [y.transpose(2, 0, 1, 3), *(array.swapaxes(final, 0, 1) for final in finals)]
+    return [y, *finals]

@@ -1,4 +1,4 @@
-"""Ops that read an image between its pixels: GridSample, RoiAlign and DeformConv."""
+"""Ops that read an image at places that are fed: GridSample, RoiAlign, MaxRoiPool, DeformConv."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from samediff.errors import SameDiffError, choice
 from samediff.graph import SDVariable, cast, literal
-from samediff.graph.types import FLOAT32, FLOATS, INT64
+from samediff.graph.types import FLOAT32, FLOAT64, FLOATS, INT64
 from samediff.onnx.registry import Node, converter
 from samediff.onnx.values import fixed_dim
 from samediff.ops import array, image, linalg, math
@@ -92,6 +92,33 @@ def roi_align(
     return array.moveaxis(
         array.where((row_count * column_count > 0)[..., None], peaks.max((3, 4)), 0), -1, 1
     )
+
+
+@converter("MaxRoiPool")
+def max_roi_pool(
+    node: Node, x: V, rois: V, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> V:
+    if x.ndim != 4 or len(pooled_shape) != 2:
+        raise SameDiffError("only two spatial dims are supported")
+    scaled = cast(rois[:, 1:], FLOAT32) * spatial_scale
+    corners = math.sign(scaled) * math.floor(abs(scaled) + 0.5)  # halves round away from zero
+
+    def covered(axis: int) -> V:
+        """Which pixels along an axis each bin has: [rois, bins, pixels]."""
+        start, end = (corners[:, column - axis, None, None] for column in (3, 5))
+        bins = pooled_shape[axis - 2]
+        # XLA multiplies by the reciprocal, which in float32 would move some edges by a pixel.
+        step = cast(cast(math.maximum(end - start + 1, 1), FLOAT64) / bins, FLOAT32)
+        edges = step * literal(np.arange(bins + 1)[:, None], FLOAT32)
+        pixels = cast(array.arange(array.size(x, axis)), FLOAT32) - start
+        return (pixels >= math.floor(edges[:, :-1])) & (pixels < math.ceil(edges[:, 1:]))
+
+    rows, columns = covered(2), covered(3)
+    images = array.take(x, cast(rois[:, 0], INT64), 0)
+    strips = array.where(columns[:, None, None], images[:, :, :, None], -np.inf).max(4)
+    peaks = array.where(rows[:, None, :, :, None], strips[:, :, None], -np.inf).max(3)
+    has_pixels = math.any(rows, 2)[:, None, :, None] & math.any(columns, 2)[:, None, None]
+    return array.where(has_pixels, peaks, 0)
 
 
 @converter("DeformConv")

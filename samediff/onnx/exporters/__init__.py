@@ -7,6 +7,7 @@ from samediff.onnx.exporters import (  # noqa: F401
     image,
     nn,
     quantization,
+    recurrent,
     signal,
     windows,
 )
