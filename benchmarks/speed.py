@@ -59,13 +59,22 @@ LOOPS: Workloads = {
     "gru": ("gru", {"name": "gru"}),
 }
 DECODING: Workloads = {f"token-{size}": ("decoding", {"size": size}) for size in ("135m", "1b")}
-WORKLOADS = PUBLIC_MODELS | PUBLIC_TRAINING | OWN | RESEARCH | LOOPS | DECODING
+LARGE: Workloads = {"resnet50-256": ("resnet", {"batch": 256})}
+WORKLOADS = PUBLIC_MODELS | PUBLIC_TRAINING | OWN | RESEARCH | LOOPS | DECODING | LARGE
+# In the group "quantised", each scheme is one more side.
+SCHEMES = {
+    "bert-64": ["float8"],
+    "llama-4": ["float8"],
+    "resnet50-256": ["int8"],
+    "token-1b": ["int8_weights", "int4_weights"],
+}
 GROUPS = {
     "public": [*PUBLIC_MODELS, *PUBLIC_TRAINING],
     "own": [*OWN],
     "research": [*RESEARCH],
     "loops": [*LOOPS],
     "decoding": [*DECODING],
+    "quantised": [*SCHEMES],
 }
 SIDES = ("samediff", "jax", "torch")
 TOLERANCE = 2e-2  # of the result's norm; the sides round 16-bit values at different points
@@ -93,7 +102,9 @@ def measure(jobs: list[tuple[str, str]], small: bool, turns: int) -> Measured:
     pipes = {}
     for name, side in jobs:
         module, arguments = WORKLOADS[name]
-        pipes[name, side] = spawn(worker.work, module, side, {"small": small, **arguments}, turns)
+        runner, scheme = (side, {}) if side in SIDES else ("samediff", {"scheme": side})
+        arguments = {"small": small, **arguments, **scheme}
+        pipes[name, side] = spawn(worker.work, module, runner, arguments, turns)
     measured = {job: receive(pipe) for job, pipe in pipes.items()}
     times: dict[tuple[str, str], list[float]] = {job: [] for job in jobs}
     for job in jobs * turns:
@@ -110,13 +121,13 @@ def measure(jobs: list[tuple[str, str]], small: bool, turns: int) -> Measured:
 def check_agreement(measured: Measured) -> None:
     """Compares each result with that of its workload's first side."""
     first: dict[str, Any] = {}
-    for (name, _), row in measured.items():
+    for (name, side), row in measured.items():
         if (result := row.pop("result", None)) is not None:
             reference = first.setdefault(name, result)
             row["difference"] = float(
                 np.linalg.norm(result - reference) / np.linalg.norm(reference)
             )
-            if not row["difference"] < TOLERANCE:
+            if side in SIDES and not row["difference"] < TOLERANCE:
                 row["error"] = f"its result differs by {row['difference']:.1e}"
 
 
@@ -167,7 +178,9 @@ def main() -> int:
     )
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-    names = [name for each in options.workloads or GROUPS for name in GROUPS.get(each, [each])]
+    names = [
+        name for each in options.workloads or [*GROUPS][:-1] for name in GROUPS.get(each, [each])
+    ]
     if unknown := set(names) - set(WORKLOADS):
         parser.error(f"no workload {unknown.pop()!r}; choose from {', '.join(WORKLOADS)}")
     device, on_gpu, rate = spawn(worker.matrix_rate).recv()
@@ -180,6 +193,8 @@ def main() -> int:
             importlib.import_module(f"benchmarks.workloads.{WORKLOADS[name][0]}"), f"with_{side}"
         )
     ]
+    if "quantised" in options.workloads:
+        jobs += [(name, scheme) for name, schemes in SCHEMES.items() for scheme in schemes]
     measured: Measured = {}
     for start in range(0, len(jobs), options.jobs):
         measured |= measure(jobs[start : start + options.jobs], not on_gpu, options.turns)

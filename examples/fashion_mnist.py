@@ -46,6 +46,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=64, help="maps in the first block")
     parser.add_argument("--limit", type=int, help="use only this many examples of each set")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--save", help="a file for the trained graph")
     options = parser.parse_args()
 
     arrays = [array[: options.limit] for array in load_idx(options.data)]
@@ -67,6 +68,8 @@ def main() -> None:
         f"{trained - start:.1f} s to train and {time.perf_counter() - trained:.1f} s to test, "
         "compiling included."
     )
+    if options.save:
+        sd.save(options.save)
 
 
 if __name__ == "__main__":

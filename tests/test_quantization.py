@@ -139,3 +139,95 @@ def test_the_command(tmp_path, capsys):
     options = ["--quantize", "int8", "--calibration", str(tmp_path / "data.npz")]
     assert not main(["build", str(tmp_path / "model"), *options])
     assert "4 of 4 layers" in capsys.readouterr().err and (tmp_path / "model.engine").exists()
+
+
+def test_state_counts_as_an_input(sd):
+    (sd.state("h", np.ones(4, "float32")) @ sd.var("w", shape=(4, 4))).rename("y")
+    assert "1 of 1 layers" in sd.quantize("int8_weights", outputs="y")
+
+
+def test_lora_learns_over_frozen_4_bit_weights(sd, tmp_path):
+    x = sd.placeholder("x", ("batch", 256))
+    (x @ sd.var("w", shape=(256, 256))).rename("y")
+    sd.set_loss_variables(sd.loss.mean_squared_error(sd["y"], sd.placeholder("wanted", x.shape)))
+    sd.quantize("int4_weights")
+    data = {"x": normal(64, 256).astype("float32")}
+    before, weights = sd["y"].eval(data), sd["w"].value.copy()
+    data["wanted"] = before + data["x"][:, :2] @ normal(2, 256).astype("float32")
+    sd.freeze("w")
+    down, up = sd.var("down", shape=(256, 2)), sd.var("up", shape=(2, 256), init="zeros")
+    sd.replace("y", lambda y: y + x @ down @ up)
+    sd.set_training_config(TrainingConfig(optax.adam(2e-2)))
+    losses = [sd.train_step(data) for _ in range(100)]
+    assert losses[-1] < losses[0] / 50
+    assert_array_equal(sd["w"].value, weights)
+    sd.build_engine("y").save(tmp_path / "engine")
+    assert (tmp_path / "engine").stat().st_size < weights.nbytes / 4
+
+
+def onnx_network(path):
+    sd = SameDiff(seed=0)
+    h = sd.nn.relu(sd.layers.dense(sd.placeholder("x", ("batch", 80)), 64))
+    sd.layers.dense(h, 6).rename("y")
+    path.write_bytes(sd.to_onnx(["y"]).SerializeToString())
+    return {"x": normal(32, 80).astype("float32")}
+
+
+def in_onnxruntime(model, feeds):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)[0]
+
+
+def test_a_file_that_onnxruntime_quantised_trains_and_exports_as_it_came(tmp_path):
+    import onnx
+    from onnxruntime import quantization
+
+    feeds = onnx_network(tmp_path / "float.onnx")
+    batches = iter([feeds])
+    reader = type("Reader", (), {"get_next": lambda self: next(batches, None)})()
+    quantization.quantize_static(
+        tmp_path / "float.onnx", tmp_path / "q.onnx", reader, per_channel=True
+    )
+    theirs = onnx.load(tmp_path / "q.onnx")
+    sd, expected = SameDiff.from_onnx(theirs), in_onnxruntime(theirs, feeds)
+    assert np.isclose(sd["y"].eval(feeds), expected, atol=1e-5).mean() > 0.95
+
+    sd.set_loss_variables(((sd["y"] - expected[::-1].copy()) ** 2).mean())
+    sd.set_training_config(TrainingConfig(optax.adam(3e-3)))
+    losses = [sd.train_step(feeds) for _ in range(60)]
+    assert losses[-1] < losses[0] / 4
+    ours = sd.to_onnx(["y"])
+    held = [*ours.graph.initializer, *(a.t for node in ours.graph.node for a in node.attribute)]
+    assert [x.data_type for x in held if len(x.dims) == 2] == [onnx.TensorProto.INT8] * 2
+    assert np.isclose(in_onnxruntime(ours, feeds), sd["y"].eval(feeds), atol=1e-5).mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("bits", "zeros"), [(4, None), (4, "packed"), (4, "floats"), (8, "packed")]
+)
+@pytest.mark.parametrize("width", [96, 80])
+def test_matmulnbits_as_in_onnxruntime(bits, zeros, width):
+    from onnx import helper, numpy_helper
+
+    random = np.random.default_rng(0)
+    held = {"b": random.integers(0, 256, (5, 3, 4 * bits), "uint8")}
+    held["scales"] = random.uniform(0.01, 0.1, 15).astype("float32")
+    if zeros:
+        packed = random.integers(0, 256, (5, 2 if bits == 4 else 3), "uint8")
+        held["zeros"] = packed if zeros == "packed" else 100 * held["scales"]
+    sizes = {"K": width, "N": 5, "bits": bits, "block_size": 32}
+    graph = helper.make_graph(
+        [helper.make_node("MatMulNBits", ["x", *held], ["y"], domain="com.microsoft", **sizes)],
+        "product",
+        [helper.make_tensor_value_info("x", 1, ["batch", width])],
+        [helper.make_tensor_value_info("y", 1, ["batch", 5])],
+        [numpy_helper.from_array(value, name) for name, value in held.items()],
+    )
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    feeds = {"x": normal(3, width).astype("float32")}
+    found = SameDiff.from_onnx(model)["y"].eval(feeds)
+    assert relative_error(found, in_onnxruntime(model, feeds)) < 1e-5

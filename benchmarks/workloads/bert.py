@@ -42,7 +42,9 @@ def _setup(small: bool, batch: int) -> tuple[dict[str, np.ndarray], np.ndarray, 
     return weights, normal(*shape), normal(*shape, seed=1)
 
 
-def with_samediff(small: bool, batch: int, train: bool = False, ema: float | None = None) -> Run:
+def with_samediff(
+    small: bool, batch: int, train: bool = False, ema: float | None = None, scheme: str = ""
+) -> Run:
     import optax
 
     from benchmarks.workloads.jax_sides import served, stepped
@@ -68,6 +70,9 @@ def with_samediff(small: bool, batch: int, train: bool = False, ema: float | Non
         x = sd.nn.layer_norm(x, w[f"{layer}/norm1/scale"], w[f"{layer}/norm1/offset"])
         x = x + linear(sd.nn.gelu_erf(linear(x, f"{layer}/up")), f"{layer}/down")
         x = sd.nn.layer_norm(x, w[f"{layer}/norm2/scale"], w[f"{layer}/norm2/offset"])
+    if scheme:
+        sd.quantize(scheme, {"x": data[:8]}, x.rename("y"))
+        x = sd["y"]
     if not train:
         return served(
             sd.build_engine([x], [{"x": (data.shape,) * 3}], "float32" if small else "float16"),

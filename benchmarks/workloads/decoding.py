@@ -40,7 +40,7 @@ def operations(small: bool, size: str) -> float:
     return 0  # reading the weights bounds it, and not the arithmetic
 
 
-def with_samediff(small: bool, size: str) -> Run:
+def with_samediff(small: bool, size: str, scheme: str = "") -> Run:
     from samediff import SameDiff
 
     model, sd = SMALL if small else MODELS[size], SameDiff(dtype="float32" if small else "float16")
@@ -72,7 +72,11 @@ def with_samediff(small: bool, size: str) -> Run:
     updates[token] = sd.math.argmax(logits).astype("int32")
     for name, value in model.weights().items():
         sd[name].value = value
-    engine = sd.build_engine(logits[:COMPARED].rename("logits"), updates=updates)
+    logits[:COMPARED].rename("logits")
+    names = {x.name: y.rename(f"next {x.name}").name for x, y in updates.items()}
+    if scheme:
+        sd.quantize(scheme, outputs="logits")
+    engine = sd.build_engine("logits", updates=names)
     context = engine.create_execution_context()
     return Run(context.enqueue, lambda last: last.result(), context.execute()["logits"])
 

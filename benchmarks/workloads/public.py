@@ -14,7 +14,9 @@ def operations(small: bool, model: str, batch: int, train: bool = False) -> floa
     return 0  # not counted
 
 
-def with_samediff(small: bool, model: str, batch: int, train: bool = False) -> Run:
+def with_samediff(
+    small: bool, model: str, batch: int, train: bool = False, scheme: str = ""
+) -> Run:
     started = time.perf_counter()
     import optax
     import torch
@@ -33,6 +35,8 @@ def with_samediff(small: bool, model: str, batch: int, train: bool = False) -> R
             )
         setup_s = time.perf_counter() - started
         sd = SameDiff.from_onnx(path)
+    if scheme:
+        sd.quantize(scheme, feeds, "y")
     if train:
         sd.set_loss_variables(((sd["y"] - 1) ** 2).mean())
         optimizer = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)

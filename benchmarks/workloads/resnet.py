@@ -81,13 +81,17 @@ def graph(small: bool) -> Any:
     return sd
 
 
-def with_samediff(small: bool, batch: int, train: bool = False, from_host: bool = False) -> Run:
+def with_samediff(
+    small: bool, batch: int, train: bool = False, from_host: bool = False, scheme: str = ""
+) -> Run:
     import optax
 
     from benchmarks.workloads.jax_sides import served, stepped
     from samediff import TrainingConfig
 
     sd, x = graph(small), make_images(small, batch)
+    if scheme:
+        sd.quantize(scheme, {"x": x[:8]}, "logits")
     if not train:
         engine = sd.build_engine(
             ["logits"], [{"x": (x.shape,) * 3}], "float32" if small else "float16"

@@ -44,8 +44,8 @@ def weighted_products(
 ) -> Iterator[WeightedProduct]:
     """In the order they run. `outer` has the weights that a body's parameters stand for."""
     ops, outer = sorted_ops(outputs), outer or {}
-    inputs = [x for x in leaves(outputs) if x.kind is VariableType.PLACEHOLDER and x not in outer]
-    fed = dependents(ops, inputs)
+    inputs = [x for x in leaves(outputs) if x.kind is VariableType.PLACEHOLDER or x._is_state]
+    fed = dependents(ops, (x for x in inputs if x not in outer))
     for op in ops:
         if isinstance(op, BodyOp):
             for body in op.bodies.values():

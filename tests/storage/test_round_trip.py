@@ -224,3 +224,9 @@ def test_version_1_goes_on_accumulating():
     sd.set_training_config(TrainingConfig(optax.sgd(1.0), accumulate_steps=2))
     sd.train_step({"x": [4.0, 4.0, 4.0]})  # after a step on [8]
     assert (sd["a"].value, sd["b"].value) == (-5, -10)
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_narrow_dtypes_of_each_version_still_load(version):
+    sd = SameDiff.load(Path(__file__).parent / f"files/version-{version}-narrow.samediff")
+    assert sd["y"].eval().tolist() == [-4 + 448, 0.5 + 0.0625, 3.5 - 2]

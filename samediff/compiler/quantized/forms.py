@@ -62,7 +62,7 @@ def number_of(x: V) -> float | None:
 def _first_form(op: DynamicCustomOp, fed: Container[V]) -> Form | None:
     x, y = op.args[0], op.outputs[0]
     if isinstance(op, Cast) and (x.dtype in NARROW or x.dtype == "int8") and y.dtype.itemsize > 1:
-        fits = y.dtype in FLOATS or (y.dtype, x.dtype) == ("int32", "int8")
+        fits = y.dtype in FLOATS or (y.dtype == "int32" and x.dtype == "int8")
         return Form(x, reshape(literal(1, FLOAT32), [1] * x.ndim)) if fits else None
     if not isinstance(op, Dequantize | FakeQuantize) or any(each in fed for each in op.args[1:]):
         return None
@@ -121,11 +121,15 @@ def _joined(parts: Sequence[Form], axis: int) -> list[Form]:
     if first.zero is None and step is not None and not others and first.scale.shape[axis] == 1:
         return [first._replace(values=values)]
 
-    def join(field: int) -> V:
-        shapes = (replace_dim(x.scale.shape, axis, x.values.shape[axis]) for x in parts)
-        return concatenate(list(map(broadcast_to, (x[field] for x in parts), shapes)), axis)  # type: ignore[misc]
+    def join(fields: Sequence[V]) -> V:
+        pairs = zip(fields, parts, strict=True)
+        spread = [
+            broadcast_to(x, replace_dim(x.shape, axis, p.values.shape[axis])) for x, p in pairs
+        ]
+        return concatenate(spread, axis)
 
-    return [Form(values, join(1), None if first.zero is None else join(2))]
+    zeros = [x.zero for x in parts if x.zero is not None]
+    return [Form(values, join([x.scale for x in parts]), join(zeros) if zeros else None)]
 
 
 def _parted(form: Form, op: Split) -> list[Form]:

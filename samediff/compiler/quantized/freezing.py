@@ -7,9 +7,9 @@ from samediff.compiler.passes.constants import compute_fixed
 from samediff.graph import DynamicCustomOp, SDVariable, Subgraph, VariableType
 from samediff.graph.body import BodyOp
 from samediff.graph.rewrite import Variables, rewrite, transform, with_args
-from samediff.graph.subgraph import parameter
 from samediff.graph.traversal import dependents, leaves, nested_ops, sorted_ops
 from samediff.graph.types import HostArray
+from samediff.ops.control.operands import with_more_operands
 from samediff.ops.nn.quantization import Dequantize, FakeQuantize, Quantize
 
 
@@ -26,7 +26,7 @@ def with_stored_weights(
     def store(old: DynamicCustomOp, args: Variables) -> Variables:
         if not isinstance(old, FakeQuantize) or old.outputs[0] in changing:
             return with_args(old, args).outputs
-        stored = compute_fixed(Quantize.of(*args), lambda x: read(x) if x in held else x._stored())
+        stored = compute_fixed(Quantize.of(*old.args), read)
         return [Dequantize.of(old.sd._holding(stored, VariableType.CONSTANT, None), *args[1:])]
 
     return transform(outputs, store)
@@ -46,7 +46,8 @@ def _out_of_bodies(outputs: Variables, held: Container[SDVariable]) -> Variables
         op = with_args(old, args)
         if not isinstance(op, BodyOp):
             return op.outputs
-        bodies, outer = {}, {}
+        bodies: dict[str, Subgraph] = {}
+        outer: dict[SDVariable, SDVariable] = {}
         for name, body in op.bodies.items():
             passed = list(zip(body.inputs, old.args[op.leading :], op.operands, strict=True))
             weights = {x: new for x, given, new in passed[op.varying :] if given not in changing}
@@ -55,11 +56,12 @@ def _out_of_bodies(outputs: Variables, held: Container[SDVariable]) -> Variables
             for y in (each.outputs[0] for each in body.ops if isinstance(each, FakeQuantize)):
                 if y not in inside:
                     (outer[y],) = rewrite([y], replace=weights)
-        added = {y: parameter(y) for y in outer}
-        widened = {
-            name: Subgraph((*body.inputs, *added.values()), (*rewrite(body.outputs, None, added),))
-            for name, body in bodies.items()
-        }
-        return op.rebuilt([*args, *outer.values()], **widened).outputs if outer else op.outputs
+
+        def outputs_of(name: str, added: Variables) -> Variables:
+            return rewrite(bodies[name].outputs, replace=dict(zip(outer, added, strict=True)))
+
+        return (
+            with_more_operands(op, (), (), [*outer.values()], outputs_of) if outer else op
+        ).outputs
 
     return transform(outputs, lift)

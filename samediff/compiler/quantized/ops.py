@@ -94,7 +94,7 @@ class WideProduct(Contract, _registered=False):
     """
 
     op_name = "wide_product"
-    promotion = None
+    promotion = None  # type: ignore[assignment]
     dtype: DType
     scales: tuple[float, ...] = ()
 
@@ -120,7 +120,7 @@ class WideConv(Conv, _registered=False):
     """A convolution of bytes that sums in int32. cuDNN gives the sums as float32."""
 
     op_name = "wide_conv"
-    promotion = None
+    promotion = None  # type: ignore[assignment]
 
     def lower(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         return self.correlated(x, kernel, preferred_element_type=INT32).astype(FLOAT32)
