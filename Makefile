@@ -15,7 +15,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # The long ones: every ONNX case, downloaded models, notebooks, killed runs, installing.
-test-slow: .venv/installed-dev
+test-slow: .venv/installed-dev .venv/tensorflow
 	$(BIN)/pytest -m slow $(ARGS)
 
 lint: .venv/installed-dev
@@ -37,6 +37,11 @@ generate: .venv/installed-dev
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --editable ".$(EXTRA)"
 	touch $@
+
+# TensorFlow writes models for the slow tests. It lives apart, so that they cannot import it.
+.venv/tensorflow: | .venv/installed
+	$(PYTHON) -m venv $@.partial && $@.partial/bin/python -m pip install --quiet tensorflow-cpu tf-keras
+	mv $@.partial $@
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/python -m pip install --quiet --group dev

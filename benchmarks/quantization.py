@@ -1,8 +1,11 @@
 """What each scheme of `sd.quantize` costs two public models, on Python's language reference.
 
-python -m benchmarks.quantization
+python -m benchmarks.quantization [--fashion GRAPH DATA]
+
+With a graph that examples/fashion_mnist.py saved, and its data, it measures that instead.
 """
 
+import argparse
 import re
 import tempfile
 import warnings
@@ -10,12 +13,15 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
+import optax
 import torch
 from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.workloads.architectures import Called
-from samediff import SameDiff
+from samediff import SameDiff, TrainingConfig
+from samediff.cli.datasets import load_idx
+from samediff.training import Accuracy
 
 ENCODER, WRITER = "all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGES = "objects", "execmodel", "naming", "exceptions", "customization", "attribute-access"
@@ -63,7 +69,31 @@ def perplexities(path: str) -> None:
         print(f"{WRITER}, {scheme}: perplexity {np.exp(np.mean(list(losses))):.2f}")
 
 
+def accuracies(path: str, folder: str) -> None:
+    images, labels, *rest = load_idx(folder)
+    test = dict(zip(("images", "labels"), rest, strict=True))
+
+    def report(sd: SameDiff, label: str) -> None:
+        print(f"{label}: {sd.evaluate(test, Accuracy('logits', 'labels'), 250)['accuracy']:.2%}")
+
+    for scheme in ("float32", "int8", "float8", "int4_weights"):
+        sd = SameDiff.load(path)
+        if scheme != "float32":
+            sd.quantize(scheme, {"images": images[:1000]}, "logits")
+        report(sd, scheme)
+        if scheme in ("float32", "int4_weights"):  # the first shows what more training gives anyway
+            rate = optax.cosine_decay_schedule(1e-4, 80)
+            sd.set_training_config(TrainingConfig(optax.adam(rate)), resume=False)
+            sd.fit({"images": images[:20_000], "labels": labels[:20_000]}, 1, 250)
+            report(sd, f"{scheme}, after 80 steps")
+
+
 if __name__ == "__main__":
-    cosines()
-    with tempfile.TemporaryDirectory() as folder:
-        perplexities(f"{folder}/model.onnx")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fashion", nargs=2, metavar=("GRAPH", "DATA"))
+    if fashion := parser.parse_args().fashion:
+        accuracies(*fashion)
+    else:
+        cosines()
+        with tempfile.TemporaryDirectory() as folder:
+            perplexities(f"{folder}/model.onnx")

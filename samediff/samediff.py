@@ -24,6 +24,7 @@ from samediff.graph.java_names import JavaStatic, advice
 from samediff.graph.traversal import leaves, unread
 from samediff.graph.types import HostArray
 from samediff.graph.variable import Feeds
+from samediff.importing.tensors import output_names
 from samediff.inference import Engine
 from samediff.inference.plan import Plan, Settings
 from samediff.layers.initializers import Initializer
@@ -524,12 +525,37 @@ class SameDiff(OpGraph):
     # ONNX
 
     @classmethod
-    def from_onnx(cls, model: str | os.PathLike[str] | bytes | Any, seed: int = 0) -> Self:
-        """The graph of an ONNX file or `onnx.ModelProto`, with its names. Needs `onnx`."""
+    def from_onnx(
+        cls,
+        model: str | os.PathLike[str] | bytes | Any,
+        seed: int = 0,
+        outputs: Sequence[str] | None = None,
+    ) -> Self:
+        """The graph of an ONNX file or `onnx.ModelProto`, with its names. Needs `onnx`.
+
+        With `outputs`, only what those tensors need is checked and built.
+        """
         from samediff.onnx import import_model
 
-        sd = cls(seed)
-        import_model(sd, model)
+        import_model(sd := cls(seed), model, output_names(outputs))
+        return sd
+
+    @classmethod
+    def from_tensorflow(
+        cls,
+        model: str | os.PathLike[str] | bytes | Any,
+        outputs: Sequence[str] | None = None,
+        signature: str | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """The graph of a SavedModel's folder, or of a frozen GraphDef or its file.
+
+        With `outputs`, only what those tensors need is checked and built. `signature` picks one
+        of a SavedModel's. Needs the extra `tensorflow`, but not TensorFlow.
+        """
+        from samediff.tensorflow import import_model
+
+        import_model(sd := cls(seed), model, output_names(outputs), signature)
         return sd
 
     def to_onnx(self, outputs: Sequence[Named]) -> Any:

@@ -18,10 +18,10 @@ from samediff.graph import SDVariable
 from samediff.graph.data import as_array
 from samediff.graph.device import current_device
 from samediff.graph.types import HostArray
+from samediff.importing.values import UnknownValue
 from samediff.onnx.importer import import_model
 from samediff.onnx.support import check_support
 from samediff.onnx.tensors import declared_shape, describe, dtype_of
-from samediff.onnx.values import UnknownValue
 from samediff.runtime.cache import BoundedCache
 from samediff.samediff import SameDiff
 

@@ -5,21 +5,16 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 
 from samediff.errors import SameDiffError
+from samediff.importing.files import HDF5, ZIP, other_format
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
-LFS_POINTER = b"version https://git-lfs"
-LFS_ADVICE = "is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download the file."
-
 _OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive, as PyTorch and Keras checkpoints are. Export the model to ONNX",
-    b"\x1f\x8b": "a gzip archive. Unpack it",
-    b"\x89HDF": "an HDF5 file, as Keras writes. Export the model to ONNX",
-    b"<!doctype": "a web page. Download the raw file",
-    b"<html": "a web page. Download the raw file",
+    ZIP: "a zip archive, as PyTorch and Keras checkpoints are. Export the model to ONNX",
+    HDF5: "an HDF5 file, as Keras writes. Export the model to ONNX",
 }
 
 
@@ -65,14 +60,8 @@ def _parse(data: bytes, what: str) -> onnx.ModelProto:
 
 
 def _diagnosis(data: bytes) -> str:
-    if not data:
-        return "is empty. Download or export the model again."
-    if data.startswith(LFS_POINTER):
-        return LFS_ADVICE
-    start = data[:64].lstrip().lower()
-    for magic, advice in _OTHER_FORMATS.items():
-        if start.startswith(magic.lower()):
-            return f"is not an ONNX model: it is {advice} first."
+    if found := other_format(data, "an ONNX model", _OTHER_FORMATS):
+        return found
     # A model opens with its IR version, and then one of its strings or its graph.
     if data[0] == 0x08 and data[1:2] < b"\x40" and data[2:3] in b"\x12\x1a\x22\x28\x32\x3a":
         return (

@@ -10,22 +10,31 @@ from typing import TYPE_CHECKING, Any
 
 import onnx
 
-from samediff.errors import SameDiffError, first_line
+from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, VariableType
 from samediff.graph.context import next_serial
 from samediff.graph.interface import Interface
 from samediff.graph.traversal import leaves
 from samediff.graph.types import HostArray
+from samediff.importing.converters import check_call
+from samediff.importing.reports import importing
+from samediff.importing.tensors import held, named
 from samediff.onnx import definitions
 from samediff.onnx.definitions import Opsets, title
 from samediff.onnx.files import Model, Source, read_model
+from samediff.onnx.pruning import needed_part
 from samediff.onnx.ranks import Unranked, for_each_rank
-from samediff.onnx.registry import CONVERTERS, Body, Node, canonical, check_call
+from samediff.onnx.registry import (
+    CONVERTERS,
+    Body,
+    Node,
+    TensorSequence,
+    canonical,
+    users_converter,
+)
 from samediff.onnx.support import check_support
 from samediff.onnx.tensors import declared_shape, dtype_of, read_tensor
-from samediff.onnx.values import TensorSequence
-from samediff.onnx.weights import Role, Roles
-from samediff.ops.array import identity
+from samediff.onnx.weights import Roles
 from samediff.ops.array.ranks import WithRank
 
 if TYPE_CHECKING:
@@ -35,9 +44,13 @@ Imported = SDVariable | TensorSequence | Unranked | None
 ImportedValues = Sequence[Imported]
 
 
-def import_model(sd: SameDiff, source: Source) -> list[SDVariable]:
-    """Adds a model to `sd`, with the names of its tensors, and gives its outputs."""
+def import_model(
+    sd: SameDiff, source: Source, outputs: Sequence[str] | None = None
+) -> list[SDVariable]:
+    """Adds a model to `sd`, with the names of its tensors, and gives its outputs or those named."""
     model = read_model(source)
+    if outputs is not None:
+        model = model._replace(proto=needed_part(model.proto, outputs))
     check_support(model.proto)
     return sd._build(_Importer(sd, model).run)
 
@@ -89,8 +102,7 @@ class _Importer:
                 scope.values[value.name] = self.sd.placeholder(
                     value.name, declared_shape(value), dtype
                 )
-        held = {name: self._hold(name, array, self.graph) for name, array in stored.items()}
-        scope.values.update(held)
+        scope.values.update({k: self._hold(k, array, self.graph) for k, array in stored.items()})
         for node in self.graph.node:
             if self.roles.is_parted(node) and stored.keys() & node.input:
                 scope.values[node.output[0]] = self._hold(
@@ -134,12 +146,8 @@ class _Importer:
         """One variable for each initializer, however often its subgraph is built."""
         _, variable = self._held.get((id(graph), name), (None, None))
         if variable is None or not self.sd._names.lists(variable):
-            role = self.roles.of(name, array)
-            kind = VariableType.CONSTANT if role is Role.CONSTANT else VariableType.VARIABLE
-            variable = self.sd._holding(array, kind, None)
-            if name not in self.sd:  # sibling subgraphs may each have an initializer of one name
-                self.sd._names.add_unscoped(variable, name)
-            variable._is_state = role is Role.STATISTIC
+            # Sibling subgraphs may each have an initializer of one name.
+            variable = held(self.sd, array, self.roles.of(name, array), name)
             self._held[id(graph), name] = graph, variable
         return variable
 
@@ -149,18 +157,12 @@ class _Importer:
         with self.sd.name_scope(title(node)):
             self._add([node], scope)
         for name in filter(None, node.output):
-            y = scope.values[name]
-            if not isinstance(y, SDVariable):
-                continue
-            if y.op is not None and y.op.op_name == "literal":
-                y = self.sd._holding(y.op.attributes["value"], VariableType.CONSTANT, None)
-            elif y._serial < since or y.op is None or y.name in node.output:
-                y = identity(y)
-            scope.values[name] = y.rename(name)
+            if isinstance(y := scope.values[name], SDVariable):
+                scope.values[name] = named(y, name, since, node.output)
 
     def _add(self, nodes: Iterable[onnx.NodeProto], scope: _Scope) -> None:
         for node in nodes:
-            try:
+            with importing(node.op_type, title(node)):
                 convert = functools.partial(self._convert, node, scope)
                 results = for_each_rank(convert, [scope.find(name) for name in node.input])
                 outputs = dict(zip(node.output, results, strict=False))
@@ -168,35 +170,30 @@ class _Importer:
                     if not isinstance(outputs.get(name), SDVariable | TensorSequence | Unranked):
                         raise SameDiffError(f"its output {name!r} is not supported")
                     scope.values[name] = outputs[name]
-            except SameDiffError as error:
-                error.args = (_failure(node, str(error)),)
-                raise
-            except Exception as error:
-                reason = f"{type(error).__name__}: {first_line(error)}"
-                raise SameDiffError(_failure(node, reason)) from error
 
     def _convert(
         self, node: onnx.NodeProto, scope: _Scope, given: ImportedValues
     ) -> ImportedValues:
         node, domain = _with_arguments(node, scope.arguments), canonical(node.domain)
         opset, inputs = scope.opsets.get(domain, 1), list(given)
-        if function := CONVERTERS.get((domain, node.op_type)):
-            while inputs and inputs[-1] is None:
-                inputs.pop()
-            attributes = {each.name: self._decode(each, scope, node) for each in node.attribute}
-            check_call(function, inputs, attributes)
-            result = function(
-                Node(self.sd, node.op_type, opset, tuple(node.output)), *inputs, **attributes
-            )
-            return result if isinstance(result, Sequence) else [result]
-        if body := self.functions.get(definitions.call_key(node)):
-            return self._call(body, node, inputs, scope)
-        schema = definitions.find_schema(domain, node.op_type, opset)
-        if schema is None or not definitions.body_versions(schema):
-            raise SameDiffError("this op is not supported")
-        return self._call(
-            definitions.standard_body(schema, node, inputs, opset), node, inputs, scope
+        function = CONVERTERS.get((domain, node.op_type))
+        if function is None:
+            if body := self.functions.get(definitions.call_key(node)):
+                return self._call(body, node, inputs, scope)
+            schema = definitions.find_schema(domain, node.op_type, opset)
+            if schema is not None and definitions.body_versions(schema):
+                body = definitions.standard_body(schema, node, inputs, opset)
+                return self._call(body, node, inputs, scope)
+            if (function := users_converter(node.op_type)) is None:
+                raise SameDiffError("this op is not supported")
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        attributes = {each.name: self._decode(each, scope, node) for each in node.attribute}
+        check_call(function, inputs, attributes)
+        result = function(
+            Node(self.sd, node.op_type, opset, tuple(node.output)), *inputs, **attributes
         )
+        return result if isinstance(result, Sequence) else [result]
 
     def _call(
         self, body: onnx.FunctionProto, node: onnx.NodeProto, inputs: ImportedValues, outer: _Scope
@@ -262,8 +259,3 @@ def _with_arguments(
             bound.attribute.append(given)
             bound.attribute[-1].name = attribute.name
     return bound
-
-
-def _failure(node: onnx.NodeProto, reason: str) -> str:
-    ending = "" if reason.endswith((".", "?")) else "."
-    return f"Cannot import the {node.op_type} node {title(node)!r}: {reason}{ending}"

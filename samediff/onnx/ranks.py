@@ -11,7 +11,7 @@ from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, Shape, literal
 from samediff.graph.context import in_branches
 from samediff.graph.types import INT64
-from samediff.onnx.values import UnknownValue
+from samediff.importing.values import UnknownValue
 from samediff.ops import array
 from samediff.ops.checks import checked
 from samediff.ops.control.cond import Cond, shared_dims

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import onnx
 
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable
-from samediff.onnx.values import TensorSequence
+from samediff.importing.converters import Converter, from_op_classes
 
 if TYPE_CHECKING:
     from samediff.samediff import SameDiff
 
-Converter: TypeAlias = Callable[
-    ..., SDVariable | TensorSequence | Sequence[SDVariable | TensorSequence]
-]
 C = TypeVar("C", bound=Converter)
 
 CONVERTERS: dict[tuple[str, str], Converter] = {}
@@ -40,6 +35,13 @@ class Node:
     op_type: str
     opset: int
     outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TensorSequence:
+    """An ONNX sequence. It exists only while the model is imported; the graph has its items."""
+
+    items: tuple[SDVariable, ...]
 
 
 @dataclass(frozen=True)
@@ -75,22 +77,6 @@ def canonical(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-def takes_attribute(function: Converter, name: str) -> bool:
-    """Whether a converter handles an attribute."""
-    return any(p.name == name or p.kind is p.VAR_KEYWORD for p in _parameters(function))
-
-
-def check_call(function: Converter, inputs: Sequence[object], attributes: Collection[str]) -> None:
-    """Raises if a node lacks an input or attribute that its converter needs."""
-    for place, parameter in enumerate(_parameters(function)):
-        is_required = parameter.default is parameter.empty and parameter.name not in attributes
-        if is_required and parameter.kind is parameter.KEYWORD_ONLY:
-            raise SameDiffError(f"it needs the attribute {parameter.name!r}")
-        is_absent = place >= len(inputs)
-        if is_required and parameter.kind is parameter.POSITIONAL_OR_KEYWORD and is_absent:
-            raise SameDiffError(f"it needs the input {parameter.name!r}, at position {place}")
-
-
-@functools.cache
-def _parameters(function: Converter) -> list[inspect.Parameter]:
-    return list(inspect.signature(function).parameters.values())[1:]
+def users_converter(op_type: str) -> Converter | None:
+    """That of a user's op with this `onnx_name`, in any domain. It is the last resort."""
+    return from_op_classes("onnx").get(op_type)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 import onnx
 
 from samediff.errors import SameDiffError
+from samediff.importing.converters import takes_attribute
+from samediff.importing.reports import Gap, refuse_gaps
 from samediff.onnx.definitions import (
     Opsets,
     body_versions,
@@ -16,14 +18,12 @@ from samediff.onnx.definitions import (
     subgraphs,
     title,
 )
-from samediff.onnx.registry import CONVERTERS, canonical, takes_attribute
+from samediff.onnx.registry import CONVERTERS, canonical, users_converter
 from samediff.onnx.tensors import TYPE_CODES, type_name
 
 # Before this opset, broadcasting and several defaults were different.
 _OLDEST_OPSET = 7
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
-
-Gap = tuple[str, str]  # what is missing, and where the model needs it
 
 
 def check_support(model: onnx.ModelProto) -> None:
@@ -34,19 +34,8 @@ def check_support(model: onnx.ModelProto) -> None:
             f"The model uses opset {opset}, but the installed onnx knows those up to {newest}. "
             "Run `pip install --upgrade onnx`, or export at an earlier opset."
         )
-    places: dict[str, list[str]] = {}
-    for what, where in _gaps(model):
-        places.setdefault(what, []).append(where)
-    if places:
-        lines = [
-            f"  {what}: {first}" + (f" and {len(others)} more" if others else "")
-            for what, (first, *others) in places.items()
-        ]
-        raise SameDiffError(
-            "\n".join(["The model uses what samediff does not support:", *lines])
-            + "\nExport the model without these, or write converters for its ops with "
-            "samediff.onnx.converter."
-        )
+    advice = "write converters for its ops with samediff.onnx.converter"
+    refuse_gaps(_gaps(model), f"Export the model without these, or {advice}.")
 
 
 def _gaps(model: onnx.ModelProto) -> Iterator[Gap]:
@@ -87,7 +76,8 @@ def _node_gaps(node: onnx.NodeProto, opsets: Opsets) -> Iterator[str]:
     name, opset = f"{domain}.{node.op_type}".lstrip("."), opsets.get(domain, 1)
     function = CONVERTERS.get((domain, node.op_type))
     schema = find_schema(domain, node.op_type, opset)
-    if function is None and not (schema and body_versions(schema)):
+    is_defined = function is not None or (schema and body_versions(schema))
+    if not is_defined and (function := users_converter(node.op_type)) is None:
         yield f"the op {name}"
         return
     oldest = None if domain else find_schema(domain, node.op_type, _OLDEST_OPSET)

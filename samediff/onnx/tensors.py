@@ -11,7 +11,7 @@ from onnx import external_data_helper, helper, numpy_helper
 from samediff.errors import SameDiffError, first_line
 from samediff.graph import Dim, DType, Shape
 from samediff.graph.types import DTYPES, NIBBLES, HostArray
-from samediff.onnx.files import LFS_ADVICE, LFS_POINTER
+from samediff.importing.files import LFS_ADVICE, LFS_POINTER, lies_with
 from samediff.storage.narrow import unpacked
 
 TYPE_CODES: dict[DType, int] = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES}
@@ -81,8 +81,7 @@ def _read_external(tensor: onnx.TensorProto, path: Path | None) -> HostArray:
     if path is None:
         raise SameDiffError(f"{what}. Pass the model's path, so that this file can be found.")
     file = (path.parent / location).resolve()
-    # A download cache links the model and its data to files that lie together somewhere else.
-    if not any(map(file.is_relative_to, (path.parent.resolve(), path.resolve().parent))):
+    if not lies_with(file, path):
         raise SameDiffError(
             f"{what}, which is outside the model's folder, and so is refused. Save the model "
             "again with its data beside it."

@@ -1,6 +1,5 @@
 """Tells which initializers are weights. ONNX does not say, so their use decides."""
 
-import enum
 import itertools
 import re
 from collections import defaultdict
@@ -10,6 +9,7 @@ import numpy as np
 import onnx
 
 from samediff.graph.types import FLOATS, HostArray
+from samediff.importing.tensors import Role, may_be_weights
 from samediff.onnx.definitions import nested_nodes
 from samediff.onnx.tensors import TYPE_CODES
 
@@ -37,16 +37,6 @@ _MOVE = (
     "Unsqueeze",
 )  # fmt: skip
 _READ_TABLES = {"Gather", "Mul", *_MOVE}
-# No weight is this far below zero, but the entries of an attention mask are.
-_MASKED = -1e4
-
-
-class Role(enum.Enum):
-    """What training does with an initializer."""
-
-    WEIGHT = enum.auto()
-    STATISTIC = enum.auto()
-    CONSTANT = enum.auto()
 
 
 class Roles:
@@ -74,13 +64,12 @@ class Roles:
 
     def of(self, name: str, array: HostArray) -> Role:
         """The role of one initializer."""
-        if array.dtype not in FLOATS or not array.ndim or not array.size:
-            return Role.CONSTANT
-        if self._is_statistic(name):
+        if array.dtype in FLOATS and array.ndim and array.size and self._is_statistic(name):
             return Role.STATISTIC
+        if not may_be_weights(array):
+            return Role.CONSTANT
         is_epsilon = array.size == 1 and self._is_added_under_root(name)
-        is_mask = not float(np.min(array)) > _MASKED
-        is_fixed = name in self._settings or is_epsilon or is_mask or self._is_made_up(name, array)
+        is_fixed = name in self._settings or is_epsilon or self._is_made_up(name, array)
         is_fixed = is_fixed or self._holds_frequencies(name, array)
         return Role.CONSTANT if is_fixed else Role.WEIGHT
 

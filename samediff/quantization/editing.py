@@ -7,6 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from samediff.compiler.passes.constants import compute_fixed
 from samediff.errors import SameDiffError, choice, suggest
 from samediff.graph import DType, SDVariable, literal, surgery
 from samediff.graph.names import selects
@@ -95,7 +96,9 @@ def _left_in_floating_point(
 
 def _weights(layer: WeightedProduct) -> HostArray:
     x = layer.weights
-    value = np.asarray(x.value if x.op is None else x.sd._run({}, (x,), False)[0], np.float32)
+    is_plain = not any(op.pinned or op.bodies for op in sorted_ops([x]))
+    found = compute_fixed(x, lambda leaf: leaf.value) if is_plain else x.sd._run({}, (x,), False)[0]
+    value = np.asarray(found, np.float32)
     if not np.isfinite(value).all():
         raise SameDiffError(
             f"The weights of the {layer.op} hold a NaN or an infinity. Skip it, or mend them."

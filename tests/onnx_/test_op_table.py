@@ -5,8 +5,9 @@ from pathlib import Path
 
 import onnx
 
+from samediff.importing.converters import takes_attribute
 from samediff.onnx.definitions import body_versions, find_schema
-from samediff.onnx.registry import CONVERTERS, takes_attribute
+from samediff.onnx.registry import CONVERTERS
 
 
 def test_the_table_is_up_to_date():

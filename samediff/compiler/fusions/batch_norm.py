@@ -5,13 +5,15 @@ from samediff.compiler.patterns import Match, Value, node
 from samediff.graph import DynamicCustomOp, SDVariable, cast
 from samediff.graph.types import at_least_float32, pad_rank
 from samediff.ops.array import expand_dims, flatten
+from samediff.ops.array.shapes import Transpose
 from samediff.ops.cnn.convolution import Conv
 from samediff.ops.linalg.products import Product
 from samediff.ops.math import rsqrt
 from samediff.ops.nn.dense import per_channel
 from samediff.ops.nn.normalization import BatchNorm
 
-_LINEAR = node(Conv, name="linear") | node(Product, name="linear")
+_PLAIN = node(Conv, name="linear") | node(Product, name="linear")
+_LINEAR = _PLAIN | node(Transpose, _PLAIN, name="moved")  # as in a model with channels last
 _NORMALISED = node(BatchNorm, (_LINEAR + Value("bias") | _LINEAR).named("x"), name="norm")
 
 
@@ -27,7 +29,12 @@ def _kernel_axis(op: DynamicCustomOp, axis: int) -> int | None:
 def _build(m: Match, y: SDVariable) -> SDVariable:
     """Scales the kernel and the bias, and not the output."""
     norm, linear, bias = m["norm"], m["linear"], m.bound.get("bias")
-    if linear.outputs[0].shape != y.shape or (axis := _kernel_axis(linear, norm.axis)) is None:
+    moved = m.bound.get("moved")
+    fits = (moved or linear).outputs[0].shape == y.shape
+    if (
+        not fits
+        or (axis := _kernel_axis(linear, moved.axes[norm.axis] if moved else norm.axis)) is None
+    ):
         raise NoFit("the kernel alone does not decide the channel")
     x, kernel = linear.args
     wide = at_least_float32(y.dtype)
@@ -40,9 +47,13 @@ def _build(m: Match, y: SDVariable) -> SDVariable:
     others = [a for a in range(kernel.ndim) if a != axis]
     kernel = cast(cast(kernel, wide) * expand_dims(factor, others), x.dtype)
     scaled = cast(type(linear).of(x, kernel, **linear.attributes), y.dtype)
+    scaled = Transpose.of(scaled, axes=moved.axes) if moved else scaled
     return scaled + per_channel(cast(offset - mean * factor, y.dtype), norm.axis, y.ndim)
 
 
 fold_batch_norm = Fusion(
-    {"batch_norm"}, _NORMALISED, _build, private=lambda m: [m["x"], *m["linear"].outputs]
+    {"batch_norm"},
+    _NORMALISED,
+    _build,
+    private=lambda m: [m["x"], *m["linear"].outputs, *m.bound.get("moved", m["linear"]).outputs],
 )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, literal
 from samediff.graph.types import at_least_float32, surely_equal
+from samediff.importing.values import fixed_dim
 from samediff.onnx.converters.fused import MICROSOFT
 from samediff.onnx.converters.heads import (
     join_heads,
@@ -18,7 +19,6 @@ from samediff.onnx.converters.heads import (
     swap_heads,
 )
 from samediff.onnx.registry import Node, converter
-from samediff.onnx.values import fixed_dim
 from samediff.ops import array, math, nn
 from samediff.ops.checks import checked
 from samediff.ops.nn.attention import keeping

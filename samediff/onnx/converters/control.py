@@ -7,10 +7,10 @@ from typing import Any
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, known_value, literal
 from samediff.graph.types import INT64
+from samediff.importing.values import UnknownValue, scalar
 from samediff.onnx.definitions import moves_slices
 from samediff.onnx.ranks import branching
-from samediff.onnx.registry import Body, Node, converter
-from samediff.onnx.values import TensorSequence, UnknownValue, scalar
+from samediff.onnx.registry import Body, Node, TensorSequence, converter
 from samediff.ops import array
 from samediff.ops.array.sizes import data_size
 

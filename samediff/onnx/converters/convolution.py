@@ -7,8 +7,8 @@ from typing import Any
 from samediff.errors import SameDiffError, choice
 from samediff.graph import SDVariable
 from samediff.graph.types import may_equal
+from samediff.importing.values import counts, fixed_dim, fixed_integers
 from samediff.onnx.registry import Node, converter
-from samediff.onnx.values import counts, fixed_dim, fixed_integers
 from samediff.ops import array, cnn
 from samediff.ops.array.indexing import positions
 from samediff.ops.array.sizes import dims_of

@@ -8,9 +8,9 @@ import numpy as np
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, cast, literal
 from samediff.graph.types import FLOAT32, INT64, HostArray, as_axis, at_least_float32
+from samediff.importing.values import scalar
 from samediff.onnx.registry import Node, converter
 from samediff.onnx.tensors import dtype_of
-from samediff.onnx.values import scalar
 from samediff.ops import array, math, random
 
 V = SDVariable

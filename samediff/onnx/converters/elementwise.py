@@ -8,9 +8,9 @@ import numpy as np
 from samediff.errors import choice
 from samediff.graph import SDVariable, cast
 from samediff.graph.types import FLOAT8S, FLOAT32, FLOAT64, FLOATS, INT32, NIBBLES, DType
+from samediff.importing.values import scalar
 from samediff.onnx.registry import Node, converter
 from samediff.onnx.tensors import dtype_of
-from samediff.onnx.values import scalar
 from samediff.ops import array, bitwise, math, nn
 from samediff.ops.bitwise.bitcast import BitCast
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from samediff.graph import SDVariable, cast, known_value, literal
 from samediff.graph.types import BOOL, INT64, as_axis
+from samediff.importing.values import scalar
 from samediff.onnx.registry import Node, converter
-from samediff.onnx.values import scalar
 from samediff.ops import array, math
 from samediff.ops.array.sizes import dims_of
 from samediff.ops.control.vectorising import vmap

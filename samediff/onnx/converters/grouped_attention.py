@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, cast
 from samediff.graph.types import INT64
+from samediff.importing.values import scalar
 from samediff.onnx.converters.fused import MICROSOFT
 from samediff.onnx.converters.heads import (
     for_each_query_head,
@@ -18,7 +19,6 @@ from samediff.onnx.converters.heads import (
 )
 from samediff.onnx.converters.rotary import rotated
 from samediff.onnx.registry import Node, converter
-from samediff.onnx.values import scalar
 from samediff.ops import array, math, nn
 from samediff.ops.array.sizes import as_size, dims_of
 from samediff.ops.checks import checked

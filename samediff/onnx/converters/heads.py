@@ -3,7 +3,7 @@
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, cast
 from samediff.graph.types import BOOL
-from samediff.onnx.values import fixed_dim
+from samediff.importing.values import fixed_dim
 from samediff.ops import array
 from samediff.ops.array.sizes import dims_of
 

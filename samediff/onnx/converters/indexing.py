@@ -12,9 +12,9 @@ from samediff.graph.types import (
     at_least_float32,
     element_count,
 )
+from samediff.importing.values import Count, Integers, counts, fixed_integers, is_number
 from samediff.onnx.converters.control import MOST_UNROLLED_TRIPS
 from samediff.onnx.registry import Node, converter
-from samediff.onnx.values import Count, Integers, counts, fixed_integers, is_number
 from samediff.ops import array
 from samediff.ops.array.indexing import Take, positions
 from samediff.ops.array.scattering import index_tuples

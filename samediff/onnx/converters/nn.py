@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, cast, known_value
 from samediff.graph.types import BOOL, as_axis
+from samediff.importing.values import fixed, scalar
 from samediff.layers.normalization import tracked_batch_norm
 from samediff.onnx.registry import Node, converter
 from samediff.onnx.tensors import dtype_of
-from samediff.onnx.values import fixed, scalar
 from samediff.ops import array, cnn, math, nn
 from samediff.ops.array.indexing import positions
 from samediff.ops.nn.normalization import Normalize, rescale

@@ -7,10 +7,10 @@ import numpy as np
 from samediff.errors import SameDiffError
 from samediff.graph import DType, SDVariable, VariableType, cast, known_value, literal
 from samediff.graph.types import FLOAT8S, FLOAT32, FLOAT64, INT32, as_axis, as_dtype, replace_dim
+from samediff.importing.values import fixed, scalar
 from samediff.onnx.converters.convolution import conv
 from samediff.onnx.registry import Node, converter
 from samediff.onnx.tensors import dtype_of
-from samediff.onnx.values import fixed, scalar
 from samediff.ops import array, math, nn
 from samediff.ops.array.shapes import Reshape
 from samediff.ops.array.sizes import dims_of
@@ -58,9 +58,7 @@ def quantize_dynamically(node: Node, x: V) -> list[V]:
     return [Quantize.of(x, scale, zero), scale, zero]
 
 
-def _in_blocks(
-    x: V, scale: V, zero: V | None, dtype: DType, axis: int, block_size: int
-) -> list[V]:
+def _in_blocks(x: V, scale: V, zero: V | None, dtype: DType, axis: int, block_size: int) -> list[V]:
     """The three, laid out to broadcast. Whole blocks get an axis, so that scales stay few."""
     axis, given = as_axis(axis, x.ndim) if block_size else axis, [scale, zero]
     if block_size and isinstance(size := x.shape[axis], int) and not size % block_size:
@@ -86,7 +84,9 @@ def quantize(
     working = dtype_of(precision) if precision else scale.dtype
     stored = dtype_of(output_dtype) if output_dtype else _BYTE
     args = _in_blocks(cast(x, working), cast(scale, working), zero, stored, axis, block_size)
-    return _shaped_as(Quantize.of(*args, saturates=bool(saturate) or args[2].dtype not in FLOAT8S), x)
+    return _shaped_as(
+        Quantize.of(*args, saturates=bool(saturate) or args[2].dtype not in FLOAT8S), x
+    )
 
 
 @converter("DequantizeLinear")

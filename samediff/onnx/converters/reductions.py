@@ -11,8 +11,8 @@ from samediff.graph.types import (
     at_least_float32,
     value_range,
 )
+from samediff.importing.values import Integers, fixed_integers
 from samediff.onnx.registry import Node, converter
-from samediff.onnx.values import Integers, fixed_integers
 from samediff.ops import array, linalg, math
 from samediff.ops.math.reductions import Extreme, Max, Min, length
 

@@ -2,10 +2,10 @@
 
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable
+from samediff.importing.values import fixed_dim, scalar
 from samediff.onnx.converters.fused import MICROSOFT
 from samediff.onnx.converters.heads import refuse, split_heads
 from samediff.onnx.registry import Node, converter
-from samediff.onnx.values import fixed_dim, scalar
 from samediff.ops import array, nn
 from samediff.ops.nn.rotary import rotate
 

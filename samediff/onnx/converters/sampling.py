@@ -7,8 +7,8 @@ import numpy as np
 from samediff.errors import SameDiffError, choice
 from samediff.graph import SDVariable, cast, literal
 from samediff.graph.types import FLOAT32, FLOAT64, FLOATS, INT64
+from samediff.importing.values import fixed_dim
 from samediff.onnx.registry import Node, converter
-from samediff.onnx.values import fixed_dim
 from samediff.ops import array, image, linalg, math
 from samediff.ops.checks import Check
 from samediff.ops.image.sampling import Taps, taps_at, weighted_neighbours

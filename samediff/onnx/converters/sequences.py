@@ -3,9 +3,9 @@
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, literal
 from samediff.graph.types import INT64, as_axis
+from samediff.importing.values import fixed_dim, fixed_integers
 from samediff.onnx.converters.shapes import split
-from samediff.onnx.registry import Body, Node, converter
-from samediff.onnx.values import TensorSequence, fixed_dim, fixed_integers
+from samediff.onnx.registry import Body, Node, TensorSequence, converter
 from samediff.ops import array
 
 V = SDVariable

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from samediff.errors import SameDiffError
 from samediff.graph import Dim, SDVariable, known_dims, known_value
 from samediff.graph.types import as_axes, as_axis
-from samediff.onnx.registry import Node, converter
-from samediff.onnx.values import (
+from samediff.importing.values import (
     Count,
     Integers,
     at_least_zero,
@@ -16,6 +15,7 @@ from samediff.onnx.values import (
     is_number,
     scalar,
 )
+from samediff.onnx.registry import Node, converter
 from samediff.ops import array, cnn
 from samediff.ops.array.joining import Split
 from samediff.ops.array.sizes import as_sizes, dims_of

@@ -8,9 +8,9 @@ import numpy as np
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, cast, literal
 from samediff.graph.types import FLOAT64, as_axis
+from samediff.importing.values import fixed, fixed_dim, fixed_integers, scalar
 from samediff.onnx.registry import Node, converter
 from samediff.onnx.tensors import dtype_of
-from samediff.onnx.values import fixed, fixed_dim, fixed_integers, scalar
 from samediff.ops import array, fft
 from samediff.ops.array.sizes import as_size
 from samediff.ops.fft.short_time import framed

@@ -7,7 +7,7 @@ import numpy as np
 
 from samediff.graph import SDVariable, literal
 from samediff.graph.types import FLOATS, concrete, value_range
-from samediff.onnx.values import Count, at_least_zero, is_number
+from samediff.importing.values import Count, at_least_zero, is_number
 from samediff.onnx.writer import Value, Writer, exporter
 from samediff.ops import array
 from samediff.ops.array.sizes import as_sizes, dims_of

@@ -1,7 +1,6 @@
 """What converters can learn about their inputs while the graph is built."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, VariableType, known_dims, known_value
@@ -10,15 +9,8 @@ from samediff.graph.types import HostArray
 
 V = SDVariable
 Count = int | SDVariable  # a number where it is known, and a scalar variable elsewhere
-# An input in some opsets, and an attribute in others.
+# An input in some versions of an op, and an attribute in others.
 Integers = SDVariable | Sequence[int]
-
-
-@dataclass(frozen=True)
-class TensorSequence:
-    """An ONNX sequence. It exists only while the model is imported; the graph has its items."""
-
-    items: tuple[V, ...]
 
 
 class UnknownValue(SameDiffError):
@@ -30,6 +22,7 @@ class UnknownValue(SameDiffError):
         self.inputs = [
             x.name for x in variable.sd.variables(VariableType.PLACEHOLDER) if x in sources
         ]
+        self.weights = [x.name for x in sources if x.kind is VariableType.VARIABLE]
         if self.inputs:
             cause = f"the values of the inputs {self.inputs}. Export the model with constants there"
         elif variable._static:

@@ -1,0 +1,68 @@
+"""Matrix products, biases, softmax, and reductions."""
+
+import numpy as np
+
+from samediff.graph import DType, SDVariable, cast
+from samediff.graph.types import FLOATS, INT64, as_axis, value_range
+from samediff.importing.values import fixed_integers
+from samediff.ops import array, linalg, math, nn
+from samediff.ops.nn.dense import per_channel
+from samediff.tensorflow.layouts import has_channels_last
+from samediff.tensorflow.registry import TensorFlowNode as Node
+from samediff.tensorflow.registry import converter
+
+V = SDVariable
+
+_REDUCTIONS = {
+    "All": math.all, "Any": math.any, "Max": math.max, "Mean": math.mean, "Min": math.min,
+    "Prod": math.prod, "Sum": math.sum,
+}  # fmt: skip
+
+
+def _turned(x: V, is_turned: bool) -> V:
+    return array.swapaxes(x, -1, -2) if is_turned else x
+
+
+@converter("MatMul")
+def matmul(node: Node, a: V, b: V, *, transpose_a: bool = False, transpose_b: bool = False) -> V:
+    return _turned(a, transpose_a) @ _turned(b, transpose_b)
+
+
+@converter("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def batch_matmul(
+    node: Node, a: V, b: V, *, adj_x: bool = False, adj_y: bool = False, Tout: DType | None = None
+) -> V:
+    a, b = (x if Tout is None else cast(x, Tout) for x in (a, b))
+    return _turned(a, adj_x) @ _turned(b, adj_y)
+
+
+@converter("Einsum", "XlaEinsum")
+def einsum(node: Node, *inputs: V, equation: str) -> V:
+    return linalg.einsum(equation, *inputs)
+
+
+@converter("BiasAdd", "BiasAddV1")
+def add_bias(node: Node, x: V, bias: V, *, data_format: str = "NHWC") -> V:
+    return x + (bias if has_channels_last(data_format) else per_channel(bias, 1, x.ndim))
+
+
+@converter("Softmax", "LogSoftmax")
+def softmax(node: Node, x: V) -> V:
+    return nn.softmax(x) if node.op_type == "Softmax" else nn.log_softmax(x)
+
+
+@converter(*_REDUCTIONS)
+def reduce(node: Node, x: V, axes: V, *, keep_dims: bool = False) -> V:
+    """The result has the input's dtype, and an integer mean is cut towards 0."""
+    found = sorted({as_axis(axis, x.ndim) for axis in fixed_integers(axes, "the axes")})
+    if not found:
+        return x
+    if node.op_type == "Mean" and x.dtype not in FLOATS:
+        total, count = math.sum(cast(x, INT64), found, keep_dims), array.size(x, found)
+        return cast(math.sign(total) * (abs(total) // math.maximum(count, 1)), x.dtype)
+    if node.op_type in ("Max", "Min") and any(x.shape[axis] == 0 for axis in found):
+        low, high = (-np.inf, np.inf) if x.dtype in FLOATS else value_range(x.dtype)
+        return array.full_like(
+            math.sum(x, found, keep_dims), low if node.op_type == "Max" else high, x.dtype
+        )
+    return cast(_REDUCTIONS[node.op_type](x, found, keep_dims), x.dtype)
