@@ -187,6 +187,10 @@ class Loop:
             "Carry that value in a recurrence of its own, or use 'concatenate'."
         )
 
+    def _started(self) -> list[Carry]:
+        """The recurrences so far, as if nothing changed them."""
+        return [Carry(each._initial, each.output, each.output) for each in self._recurrences]
+
     def _check_open(self) -> None:
         if self._finals is not None:
             raise SameDiffError("The loop has outputs already. Add its other parts before them.")
