@@ -83,7 +83,11 @@ gelu_erf = unary(
     **known_as("Gelu", None),
 )
 gelu_tanh = unary(
-    "gelu_tanh", "GELU's approximation by tanh.", in_float32(jax.nn.gelu), _gelu_tanh_gradient
+    "gelu_tanh",
+    "GELU's approximation by tanh.",
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the negative tail.
+    in_float32(lambda x: x * jax.nn.sigmoid(2 * GELU_SLOPE * x * (1 + GELU_CUBIC * x * x))),
+    _gelu_tanh_gradient,
 )
 
 

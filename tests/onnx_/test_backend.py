@@ -22,8 +22,7 @@ REFUSALS = re.compile(
 # The cases whose expected values are not what the standard requires.
 OTHER_ANSWERS = {
     "bernoulli|training_dropout(_default)?(_mask)?$": "they hold NumPy's random numbers",
-    "logsoftmax_small_log_probability.*_expanded": "the expansion rounds away what is asked for",
-    "attention_4d_causal_fp16|geglu_tanh|dft_inverse": "they allow less than the dtype's rounding",
+    "attention_4d_causal_fp16|dft_inverse": "they allow less than the dtype's rounding",
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts the overhang as padding, which onnxruntime and torch do not"
     ),

@@ -18,10 +18,10 @@ class _ProductGelu(Elementwise, _registered=False):
 
 
 def gelu_in_products(outputs: Variables) -> Variables:
-    """Marks each 16-bit GELU by tanh that follows a product, with or without a bias."""
+    """Marks each GELU by tanh that follows a product, with or without a bias."""
 
     def mark(op: DynamicCustomOp) -> Variables | None:
-        if op.op_name != "gelu_tanh" or (x := op.args[0]).dtype.itemsize != 2:
+        if op.op_name != "gelu_tanh" or (x := op.args[0]).dtype.itemsize > 4:
             return None
         x = x.op.args[0] if x.op and x.op.op_name == "reshape" else x
         x = x.op.args[0] if x.op and x.op.op_name == "add" and x.op.args[1].ndim == 1 else x

@@ -10,6 +10,7 @@ from samediff.compiler.fusions.gates import fuse_gates, fuse_silu
 from samediff.compiler.fusions.gelu import fuse_gelu
 from samediff.compiler.fusions.norms import fuse_norms
 from samediff.compiler.fusions.rotary import fuse_rotary
+from samediff.compiler.fusions.softmax import fuse_log_softmax
 from samediff.compiler.job import Job
 from samediff.compiler.passes.cleanup import drop_gradient_control, prune
 from samediff.compiler.passes.constants import fold_constants
@@ -57,6 +58,7 @@ FUSIONS: dict[str, TargetedPass] = {
     "fuse_silu": _always(everywhere(fuse_silu)),
     "fuse_gates": _always(everywhere(fuse_gates)),
     "fuse_norms": _always(everywhere(fuse_norms)),
+    "fuse_log_softmax": _always(everywhere(fuse_log_softmax)),
     "fuse_rotary": _always(everywhere(fuse_rotary)),
     "fuse_attention": lambda outputs, job: everywhere(lambda ys: fuse_attention(ys, job))(outputs),
     "fold_batch_norm": _always(everywhere(fold_batch_norm)),

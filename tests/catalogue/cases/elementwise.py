@@ -4,6 +4,7 @@ import numpy as np
 import scipy.special
 from hypothesis import strategies as st
 
+from samediff.ops.bitwise.bitcast import BitCast
 from samediff.testing import RandomArray
 from tests.catalogue.kit import (
     INTEGER_DTYPES,
@@ -129,4 +130,10 @@ for name, direction in (("rotate_left", 1), ("rotate_right", -1)):
     case(f"bitwise.{name}", reference, bits(lambda width: (-width, 2 * width)))
 words = bits(lambda width: (0, 0)).map(lambda pair: pair[0])
 case("bitwise.invert", np.invert, words | shapes().map(booleans))
+case(
+    "bitcast",
+    lambda x: x.view(f"u{x.itemsize}"),
+    words,
+    lambda sd, x: BitCast.of(x, dtype=np.dtype(f"u{x.dtype.itemsize}")),
+)
 case("bitwise.bitwise_count", lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")), words)
