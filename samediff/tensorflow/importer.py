@@ -213,7 +213,7 @@ class _Importer:
         )
 
     def _named(self, y: SDVariable, name: str, since: int, is_main: bool) -> SDVariable:
-        """The main graph's tensors keep their names, and a function's new ones if those are free."""
+        """A function's tensor gets its name only if it is new, and the name is free."""
         if y.name == name or name in self.sd or " (" in name:
             return y
         is_free = name not in self.keys and name.partition(":")[0] not in self.main.nodes

@@ -17,6 +17,7 @@ from samediff.graph import SDVariable, cast, known_dims, known_value, literal
 from samediff.graph.context import building
 from samediff.graph.traversal import sorted_variables
 from samediff.graph.types import BOOL, INT64, INTEGERS
+from samediff.importing.values import scalar
 from samediff.ops import array, math
 from samediff.ops.array.sizes import as_size, data_size
 from samediff.ops.control.loop import Recurrence
@@ -61,7 +62,7 @@ class _While:
         """Builds the loop."""
         given = [self._inside(i, x) if i in self.live else None for i, x in enumerate(self.inputs)]
         (predicate,), checks = self.cond(given, [0])
-        self._add_limits(cast(predicate, BOOL).reshape(()))
+        self._add_limits(scalar(cast(predicate, BOOL)))
         following, failures = self.body(given, self.live)
         flags = {}
         for bad, message in (checks | failures).items():
