@@ -1,29 +1,29 @@
-"""Shapes, inputs and outputs, as they are typed on a command line."""
+"""Shapes as they are typed on a command line, and random inputs of them."""
 
 import itertools
 import re
-import tokenize
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+import sys
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from samediff.errors import SameDiffError, first_line, suggest
-from samediff.graph.types import BFLOAT16, FLOATS, Dim, HostArray, Shape, concrete, is_concrete
+from samediff.errors import SameDiffError, first_line
+from samediff.graph.types import FLOATS, Dim, HostArray, Shape, concrete, is_concrete
 from samediff.inference import Binding
-from samediff.storage.atomic import replacing
 
 Shapes = dict[str, tuple[int, ...]]
 
 _SHAPE = re.compile(r"\s*(?P<name>[^,]+):\s*\(?(?P<dims>\d+(?:\s*[xX×,]\s*\d+)*)\)?\s*(?:,|$)")
 
 
-def parse_shapes(texts: Sequence[str] | None) -> Shapes:
+def note(text: str) -> None:
+    """Says what was assumed or left out, apart from the results."""
+    print(f"samediff: note: {text}", file=sys.stderr)
+
+
+def parse_shapes(texts: Sequence[str] | None, inputs: Container[str] = ()) -> Shapes:
     """Reads x:1x3x224x224 or x:1,3,224,224; several may be joined by commas."""
-    return dict(_named_shapes(texts))
+    return dict(_named_shapes(texts, inputs))
 
 
 def parse_shape_sets(
@@ -34,7 +34,7 @@ def parse_shape_sets(
     What a set leaves out follows from the names of its dims, or else is as in the set before.
     """
     sets: list[Shapes] = [{}]
-    for name, dims in _named_shapes(texts):
+    for name, dims in _named_shapes(texts, declared):
         sets += [{}] * (name in sets[-1])
         sets[-1][name] = dims
     return list(
@@ -58,7 +58,9 @@ def inferred(given: Shapes, declared: Mapping[str, Shape], usual: Shapes) -> Sha
     return found | given
 
 
-def _named_shapes(texts: Sequence[str] | None) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _named_shapes(
+    texts: Sequence[str] | None, inputs: Container[str]
+) -> Iterator[tuple[str, tuple[int, ...]]]:
     for text in texts or ():
         position = 0
         while position < len(text):
@@ -66,7 +68,10 @@ def _named_shapes(texts: Sequence[str] | None) -> Iterator[tuple[str, tuple[int,
                 raise SameDiffError(
                     f"Cannot read the shape {text!r}. Write it as x:1x3x224x224 or x:1,3,224,224."
                 )
-            yield match["name"].strip("'\" "), tuple(map(int, re.findall(r"\d+", match["dims"])))
+            name = match["name"].strip("'\" ")
+            if name not in inputs and name.removesuffix(":0") in inputs:
+                name = name.removesuffix(":0")  # TensorFlow calls the node x's tensor x:0
+            yield name, tuple(map(int, re.findall(r"\d+", match["dims"])))
             position = match.end()
 
 
@@ -79,41 +84,6 @@ def parse_padded_dims(texts: Sequence[str] | None) -> dict[str, tuple[int, ...] 
                 raise SameDiffError(f"Cannot read {text!r}. Write --padded-dims batch time:32,128.")
             found |= parse_shapes([part]) if ":" in part else {part.strip(): None}
     return found
-
-
-def load_inputs(texts: Sequence[str] | None, names: Sequence[str]) -> dict[str, HostArray]:
-    """Reads NAME=FILE.npy, a .npz file keyed by name, or one .npy file for the only input."""
-    arrays = {}
-    for text in texts or ():
-        name = max((n for n in names if text.startswith((f"{n}=", f"{n}:"))), key=len, default=None)
-        path = text if name is None else text[len(name) + 1 :]
-        try:
-            loaded: Any = np.load(path, allow_pickle=False)
-            loaded = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-        except FileNotFoundError:
-            raise SameDiffError(
-                f"There is no file {path!r}. Write NAME=FILE.npy, with a name from {list(names)}."
-            ) from None
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
-            reason = "" if "pickle" in str(error) else f" ({first_line(error)})"
-            raise SameDiffError(
-                f"{path} is not a .npy or .npz file of numbers{reason}. Write it with np.save."
-            ) from None
-        if isinstance(loaded, dict) and len(loaded) == 1 and (name or "arr_0" in loaded):
-            (loaded,) = loaded.values()
-        if isinstance(loaded, dict) and name is not None:
-            if name not in loaded:
-                raise SameDiffError(f"{path} has no array {name!r}. {suggest(name, loaded)}")
-            arrays[name] = loaded[name]
-        elif isinstance(loaded, dict):
-            arrays |= loaded
-        elif name is None and len(names) != 1:
-            raise SameDiffError(
-                f"Say which input {path} is for, as NAME={path}; the inputs are {list(names)}."
-            )
-        else:
-            arrays[name or names[0]] = loaded
-    return arrays
 
 
 def random_input(
@@ -135,24 +105,3 @@ def random_input(
             f"The input {binding.name!r} cannot have the sizes {sizes}: {first_line(error)}"
         ) from None
     return np.asarray(data).astype(binding.dtype)
-
-
-def save_outputs(path: Path, outputs: Mapping[str, HostArray]) -> None:
-    """Writes one output to a .npy file, or all of them to a .npz file."""
-    # NumPy's files have no bfloat16.
-    arrays = {k: v.astype("float32") if v.dtype == BFLOAT16 else v for k, v in outputs.items()}
-    if path.suffix not in (".npy", ".npz"):
-        raise SameDiffError(f"Outputs are saved to a .npy or .npz file, not to {path.name}.")
-    if path.suffix == ".npy" and len(arrays) > 1:
-        raise SameDiffError(f"A .npy file holds one array, not {len(arrays)}. Save to a .npz file.")
-    try:
-        with replacing(path) as draft, draft.open("wb") as file:
-            if path.suffix == ".npy":
-                np.save(file, next(iter(arrays.values())))
-                return
-            with zipfile.ZipFile(file, "w") as archive:  # np.savez keeps some names for itself
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
-    except OSError as error:
-        raise SameDiffError(f"Cannot write {path}: {error.strerror or error}.") from None

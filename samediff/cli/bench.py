@@ -1,8 +1,10 @@
 """`samediff bench`: throughput and latency."""
 
 import argparse
+import contextlib
 import json
 import math
+import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -12,7 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from samediff.cli.models import add_input_arguments, add_model_arguments, make_feeds, open_engine
+from samediff.cli.engines import add_serving_arguments, prepare
+from samediff.cli.models import open_engine
+from samediff.cli.outputs import print_outputs, save_outputs, target
 from samediff.errors import SameDiffError
 from samediff.graph.data import to_device
 from samediff.graph.types import HostArray
@@ -23,10 +27,26 @@ _MOST_THREADS = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
-    add_input_arguments(parser)
+    add_serving_arguments(parser)
     parser.add_argument(
         "--duration", type=float, default=3.0, metavar="SECONDS", help="how long to measure"
+    )
+    parser.add_argument(
+        "--iterations",
+        type=int,
+        default=_FEWEST_RUNS,
+        metavar="N",
+        help="the fewest requests that a thread sends",
+    )
+    parser.add_argument(
+        "--warm-up-ms",
+        type=float,
+        default=0.0,
+        metavar="MS",
+        help="how long to run before measuring",
+    )
+    parser.add_argument(
+        "--save-outputs", metavar="FILE", help="a .npz, .npy or .json file to write"
     )
     parser.add_argument(
         "--on-device", action="store_true", help="leave out the copies to and from the device"
@@ -45,6 +65,7 @@ def under_load(
     feeds: Mapping[str, Any],
     seconds: float,
     on_device: bool = False,
+    fewest: int = _FEWEST_RUNS,
 ) -> tuple[HostArray, float]:
     """Each request's milliseconds, and the requests a second, with a thread for each context."""
     for context in list(contexts) * _WARM_UP_RUNS:
@@ -54,7 +75,7 @@ def under_load(
     def send(context: ExecutionContext) -> list[float]:
         together.wait()
         stamps = [time.perf_counter()]
-        while len(stamps) <= _FEWEST_RUNS or stamps[-1] - stamps[0] < seconds:
+        while len(stamps) <= fewest or stamps[-1] - stamps[0] < seconds:
             context.execute(feeds, on_device=on_device)
             stamps.append(time.perf_counter())
             if stopped.is_set():
@@ -76,15 +97,23 @@ def bench(options: argparse.Namespace) -> None:
         raise SameDiffError(f"--duration is a number of seconds, not {options.duration}.")
     if not 1 <= options.threads <= _MOST_THREADS:
         raise SameDiffError(f"--threads is from 1 to {_MOST_THREADS:,}, not {options.threads}.")
-    start = time.perf_counter()
-    engine = open_engine(options)
-    feed_sets = make_feeds(engine, options)
-    contexts = [engine.create_execution_context() for _ in range(options.threads)]
-    for context in contexts:
-        context.set_optimization_profile(options.profile)
-    for feeds in feed_sets:
-        contexts[0].execute(feeds)
-    compile_seconds = time.perf_counter() - start
+    if not 0 <= options.warm_up_ms < math.inf:
+        raise SameDiffError(f"--warm-up-ms is a number of milliseconds, not {options.warm_up_ms}.")
+    if options.iterations < 0:
+        raise SameDiffError(f"--iterations is 0 or more, not {options.iterations}.")
+    with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+        start = time.perf_counter()
+        engine = open_engine(options)
+        feed_sets = prepare(engine, options)
+        contexts = [engine.create_execution_context() for _ in range(options.threads)]
+        for context in contexts:
+            context.set_optimization_profile(options.profile)
+        results = [contexts[0].execute(feeds) for feeds in feed_sets]
+        compile_seconds = time.perf_counter() - start
+        for outputs in results if options.print_outputs else ():
+            print_outputs(outputs, in_full=True)
+    if options.save_outputs:
+        save_outputs(target(options.save_outputs, options.model), results[-1])
     reports = [_measure(engine, contexts, feeds, options, compile_seconds) for feeds in feed_sets]
     if options.json:
         print(
@@ -104,7 +133,10 @@ def _measure(
     batch = next((len(array) for array in data.values() if array.ndim), 1)
     if options.on_device:
         feeds |= {name: to_device(array) for name, array in data.items()}
-    times, rate = under_load(contexts, feeds, options.duration, options.on_device)
+    if options.warm_up_ms:
+        under_load(contexts, feeds, options.warm_up_ms / 1e3, options.on_device, fewest=1)
+    fewest = max(options.iterations, 1)
+    times, rate = under_load(contexts, feeds, options.duration, options.on_device, fewest)
     percentiles = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
     latency = {
         "mean": times.mean(),

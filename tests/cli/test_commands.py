@@ -1,50 +1,18 @@
 """build, run, bench and inspect."""
 
 import json
-import shlex
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 from numpy.testing import assert_allclose
 
 from samediff import Engine, SameDiff, __version__
-from samediff.cli import main
 from samediff.cli.arguments import parse_padded_dims, parse_shapes
-from tests.inference.support import batches, in_another_process, normal
+from tests.cli.conftest import W, X
+from tests.inference.support import batches, in_another_process
 
-X, W = normal(3, 4), normal(4, 2)
 MODELS = ["model.samediff", "model.onnx", "built.engine"]
-
-
-@pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    sd = SameDiff()
-    x, labels = sd.placeholder("x", ("batch", 4)), sd.placeholder("labels", ("batch",), "int32")
-    logits = (sd.math.tanh(x).rename("hidden") @ sd.var("w", W)).rename("logits")
-    sd.set_loss_variables(sd.loss.softmax_cross_entropy(logits, labels).rename("loss"))
-    sd.save("model.samediff")
-    onnx.save(sd.to_onnx([logits]), "model.onnx")
-    np.save("x.npy", X)
-    return sd
-
-
-@pytest.fixture
-def command(capsys, files):
-    def run(line, status=0):
-        if "built.engine" in line and not Path("built.engine").exists():
-            files.build_engine("logits", [{"x": batches(1, 3, 8, 4)}]).save("built.engine")
-        try:
-            found = main(shlex.split(line))
-        except SystemExit as exit:
-            found = exit.code
-        output, errors = capsys.readouterr()
-        assert found == status, errors
-        return errors if status else output
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -165,7 +133,7 @@ def test_inspect_with_no_shapes(command):
         ("build model.onnx --precision int8", 2, "invalid choice"),
         ("run missing", 1, "Cannot read missing"),
         ("run missing.onnx", 1, "missing.onnx"),
-        ("run .", 1, "not a regular file"),
+        ("run .", 1, "has no saved_model.pb"),
         ("run x.npy", 1, "not a samediff file"),
         ("run junk.onnx", 1, "junk.onnx"),
         ("run model.onnx", 1, "Give --shapes x:"),
