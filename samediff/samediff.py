@@ -546,16 +546,18 @@ class SameDiff(OpGraph):
         model: str | os.PathLike[str] | bytes | Any,
         outputs: Sequence[str] | None = None,
         signature: str | None = None,
+        shapes: Mapping[str, Iterable[Dim]] | None = None,
         seed: int = 0,
     ) -> Self:
         """The graph of a SavedModel's folder, or of a frozen GraphDef or its file.
 
         With `outputs`, only what those tensors need is checked and built. `signature` picks one
-        of a SavedModel's. Needs the extra `tensorflow`, but not TensorFlow.
+        of a SavedModel's, and `shapes` names or fixes the dims of inputs. Needs the extra
+        `tensorflow`, but not TensorFlow.
         """
         from samediff.tensorflow import import_model
 
-        import_model(sd := cls(seed), model, output_names(outputs), signature)
+        import_model(sd := cls(seed), model, output_names(outputs), signature, shapes)
         return sd
 
     def to_onnx(self, outputs: Sequence[Named]) -> Any:

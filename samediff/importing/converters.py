@@ -55,7 +55,6 @@ def _name_of(kind: type[DynamicCustomOp], member: str) -> object:
         return None
 
 
-@functools.cache
 def _one_to_one(kind: type[DynamicCustomOp], *spellings: str) -> Converter:
     # Only a class or static method is the hook, so an op may use the name for anything else.
     hooks = (inspect.getattr_static(kind, name, None) for name in spellings)
@@ -82,6 +81,6 @@ def _one_to_one(kind: type[DynamicCustomOp], *spellings: str) -> Converter:
     return convert
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def _parameters(function: Converter) -> list[inspect.Parameter]:
     return list(inspect.signature(function).parameters.values())[1:]

@@ -42,7 +42,12 @@ def for_weights(layer: WeightedProduct, weights: HostArray, dtype: DType) -> Rou
         axes: tuple[int, ...] = (axis + 1,)
     else:
         axes = tuple(a for a in range(weights.ndim) if a != layer.output_axis or dtype in FLOAT8S)
-    peaks = np.abs(weights).max(axes, keepdims=True)
+    low, high = value_range(dtype)
+    # 4 bits cannot spare the one more step that integers have below 0.
+    reach = high / low if dtype in NIBBLES else -1
+    peaks = np.maximum(
+        weights.max(axes, keepdims=True), weights.min(axes, keepdims=True) * np.float32(reach)
+    )
     clips = _BLOCK_CLIPS if dtype in NIBBLES else (1.0,)
     scales = np.stack([_scale(peaks * clip, dtype) for clip in clips])
     errors = np.stack(

@@ -31,7 +31,7 @@ def masked_checksum(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-class Checkpoint:
+class CheckpointReader:
     """The variables beside a SavedModel's file. A tensor is read when it is asked for."""
 
     def __init__(self, model: Path) -> None:

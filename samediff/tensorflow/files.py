@@ -109,7 +109,9 @@ def _parse(data: bytes, what: str) -> Any:
     # A SavedModel opens with its version, 1, and a GraphDef with a node.
     kind = SavedModel if data.startswith(b"\x08\x01\x12") else GraphDef if data[0] == 0x0A else None
     if kind is None:
-        raise SameDiffError(f"{what} is not a GraphDef or a SavedModel. For ONNX, use from_onnx.")
+        raise SameDiffError(
+            f"{what} is not a GraphDef or a SavedModel. If it is ONNX, import it as that."
+        )
     try:
         return _checked(kind.FromString(data), what)
     except DecodeError:

@@ -20,10 +20,11 @@ from samediff.tensorflow.calls import Callee, Outcome
 from samediff.tensorflow.dataflow import with_functions
 from samediff.tensorflow.files import read_model
 from samediff.tensorflow.graphs import CALLS, Function, Operation, Port, port_of, read_graph
+from samediff.tensorflow.inputs import GivenShapes, ModelInputs
 from samediff.tensorflow.leaves import LEAVES, VARIABLES, Leaves
 from samediff.tensorflow.registry import Failures, TensorFlowNode, all_converters, taken_attributes
 from samediff.tensorflow.saved_models import Keys, SavedVariables, signature_of, texts_of
-from samediff.tensorflow.schedules import Schedules, Step
+from samediff.tensorflow.schedules import Schedules, Visit
 from samediff.tensorflow.support import check_support
 from samediff.tensorflow.tensors import decode
 
@@ -34,7 +35,11 @@ _NO_OUTPUTS = ("Assert", "NoOp", "SaveV2", *LEAVES)
 
 
 def import_model(
-    sd: SameDiff, source: Any, outputs: Sequence[str] | None = None, signature: str | None = None
+    sd: SameDiff,
+    source: Any,
+    outputs: Sequence[str] | None = None,
+    signature: str | None = None,
+    shapes: GivenShapes | None = None,
 ) -> list[SDVariable]:
     """Adds a model to `sd`, with the names of its tensors, and gives its outputs or those named."""
     model = read_model(source, signature)
@@ -47,9 +52,12 @@ def import_model(
     check_support(main, schedules, converters)
     definitions = model.meta.meta_info_def.stripped_op_list.op if model.meta else ()
     groups = {op.name: [y.name for y in op.output_arg] for op in definitions}
+    steps = schedules.of(main, range(len(wanted))).steps
+    placeholders = [x.node for x in steps if x.is_built and x.node.op == "Placeholder"]
+    inputs = ModelInputs(keys, placeholders, shapes)
     saved, fixed = SavedVariables(model, nodes), set[str]()
     while True:
-        leaves = Leaves(sd, saved, nodes.values(), fixed)
+        leaves = Leaves(sd, inputs, saved, nodes.values(), fixed)
         importer = _Importer(sd, schedules, converters, groups, leaves)
         try:
             return sd._build(importer.run, main, keys, list(wanted))
@@ -58,9 +66,9 @@ def import_model(
             if isinstance(error, UnknownValue) and not error.inputs and {*error.weights} - fixed:
                 fixed.update(error.weights)
                 continue
-            if leaves.unranked:
-                cause = f"The inputs {leaves.unranked} declare no rank, and so are scalars here."
-                error.args = (f"{error} {cause} Give any other its shape in the graph.",)
+            if inputs.unranked:
+                cause = f"The inputs {inputs.unranked} declare no rank, and so are scalars here."
+                error.args = (f"{error} {cause} Give any other its dims with shapes=.",)
             raise
 
 
@@ -115,8 +123,8 @@ class _Importer:
         schedule = self.schedules.of(main, wanted)
         self.main, self.keys = main, {*keys.inputs, *keys.outputs}
         inputs = [
-            self.leaves.placeholder(key, x.dtype, x.tensor_shape) if i in schedule.inputs else None
-            for i, (key, x) in enumerate(keys.inputs.items())
+            self.leaves.inputs.placeholder(self.sd, key) if i in schedule.inputs else None
+            for i, key in enumerate(keys.inputs)
         ]
         needed = {step.node for step in schedule.steps if step.is_built}
         for node in (
@@ -194,7 +202,7 @@ class _Importer:
         return values, failures
 
     def _convert(
-        self, step: Step, function: Function, inputs: list[Any], failures: Failures, is_named: bool
+        self, step: Visit, function: Function, inputs: list[Any], failures: Failures, is_named: bool
     ) -> Any:
         node, convert = step.node, self.converters[step.node.op]
         attributes = {

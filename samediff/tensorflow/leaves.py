@@ -10,6 +10,7 @@ from samediff.graph import SDVariable, known_value, literal
 from samediff.graph.types import may_equal
 from samediff.importing.tensors import Role, held, may_be_weights
 from samediff.tensorflow.graphs import Operation
+from samediff.tensorflow.inputs import ModelInputs
 from samediff.tensorflow.saved_models import SavedVariables
 from samediff.tensorflow.tensors import dtype_of, read_tensor, shape_of
 
@@ -36,12 +37,12 @@ class Leaves:
 
     Attributes:
         optional: The inputs that have a default.
-        unranked: The names of the inputs that declare no rank, and are taken as scalars.
     """
 
     def __init__(
         self,
         sd: SameDiff,
+        inputs: ModelInputs,
         saved: SavedVariables,
         nodes: Collection[Operation],
         fixed: Iterable[str],
@@ -50,7 +51,7 @@ class Leaves:
         self._sd, self._saved, self._fixed = sd, saved, set(fixed)
         self._made: dict[Operation, SDVariable] = {}
         self.optional: list[SDVariable] = []
-        self.unranked: list[str] = []
+        self.inputs = inputs
         # Where the model tells its weights apart, no other constant is one.
         has_variables = any(node.op in VARIABLES for node in nodes)
         self._weights = set() if has_variables else former_variables(nodes) or None
@@ -61,8 +62,7 @@ class Leaves:
             return self._made[node]
         attribute = node.attributes.__getitem__
         if node.op == "Placeholder":
-            shape = attribute("shape").shape if "shape" in node.attributes else None
-            made = self.placeholder(node.name, attribute("dtype").type, shape)
+            made = self.inputs.placeholder(self._sd, node.name)
         elif node.op == "PlaceholderWithDefault":
             if name is None or (default := known_value(inputs[0])) is None:
                 return inputs[0]
@@ -79,12 +79,6 @@ class Leaves:
             made = held(self._sd, array, role, node.name if is_weight else name)
         self._made[node] = made
         return made
-
-    def placeholder(self, name: str, type_code: int, shape: Any) -> SDVariable:
-        """An input."""
-        dims = None if shape is None else shape_of(shape)
-        self.unranked += [name] * (dims is None)
-        return self._sd.placeholder(name, dims or (), dtype_of(type_code))
 
     def _variable(self, node: Operation) -> SDVariable:
         array, declared = self._saved.value_of(node), shape_of(node.attributes["shape"].shape)

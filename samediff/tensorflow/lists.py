@@ -53,7 +53,7 @@ class TensorList:
             are_known = isinstance(place, int) and isinstance(size, int)
             size = (
                 max(size, place + 1) if are_known else math.maximum(size, index.astype("int64") + 1)
-            )  # type: ignore[type-var]
+            )
         elif isinstance(place, int) and isinstance(size, int) and not 0 <= place < size:
             raise SameDiffError(f"it writes item {place} of a list of {size}")
         has_grown = self.has_grown or size is not self.size

@@ -60,7 +60,9 @@ class _While:
 
     def results(self) -> list[Any]:
         """Builds the loop."""
-        given = [self._inside(i, x) if i in self.live else None for i, x in enumerate(self.inputs)]
+        given: list[Any] = [
+            self._inside(i, x) if i in self.live else None for i, x in enumerate(self.inputs)
+        ]
         (predicate,), checks = self.cond(given, [0])
         self._add_limits(scalar(cast(predicate, BOOL)))
         following, failures = self.body(given, self.live)

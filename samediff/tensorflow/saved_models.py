@@ -4,9 +4,9 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from samediff.errors import SameDiffError, suggest
+from samediff.errors import SameDiffError
 from samediff.graph.types import HostArray
-from samediff.tensorflow.checkpoints import Checkpoint
+from samediff.tensorflow.checkpoints import CheckpointReader
 from samediff.tensorflow.files import TensorFlowModel
 from samediff.tensorflow.graphs import CALLS, Function, Operation, Port, in_order, port_of
 from samediff.tensorflow.messages import VariableDef
@@ -34,8 +34,7 @@ def signature_of(meta: Any, name: str | None, is_needed: bool) -> Keys:
             "The SavedModel has no signature. Save it with signatures=, or with Keras's export."
         )
     if name not in names:
-        hint = suggest(name, names) if isinstance(name, str) else ""
-        raise SameDiffError(f"Choose one of the model's signatures, {names}, as signature=. {hint}")
+        raise SameDiffError(f"Choose one of the model's signatures: {names}.")
     found = meta.signature_def[name]
     for key in (k for k, x in (*found.inputs.items(), *found.outputs.items()) if not x.name):
         raise SameDiffError(
@@ -70,9 +69,9 @@ class SavedVariables:
         return node.name in self._listed_as_trainable
 
     @functools.cached_property
-    def _checkpoint(self) -> Checkpoint:
+    def _checkpoint(self) -> CheckpointReader:
         assert self._model.path is not None
-        return Checkpoint(self._model.path)
+        return CheckpointReader(self._model.path)
 
     @functools.cached_property
     def _objects(self) -> dict[str, int]:
@@ -92,7 +91,8 @@ class SavedVariables:
 
 def _restored(function: Function, handles: Mapping[Port, str], depth: int) -> dict[str, str]:
     """The key that is assigned to each variable. `handles` has their names in the main graph."""
-    keys, roots = {}, [*function.controls, *(port.node for port in function.outputs)]
+    keys: dict[str, str] = {}
+    roots = [*function.controls, *(port.node for port in function.outputs)]
     for node in in_order(function.nodes, roots, {port.node for port in function.inputs}):
         sources = list(map(function.source, node.inputs))
         if node.op in CALLS and depth < _DEEPEST_CALL:

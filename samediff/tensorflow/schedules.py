@@ -19,7 +19,7 @@ _HAS_AN_EFFECT = re.compile(
 
 
 @dataclass(frozen=True)
-class Step:
+class Visit:
     """A node, with which of its outputs are read and which of its inputs that takes.
 
     One that is not built only passes on the assertions that it runs after.
@@ -35,7 +35,7 @@ class Step:
 class Schedule:
     """The steps of one call in order, and the places of the inputs that they read."""
 
-    steps: list[Step]
+    steps: list[Visit]
     inputs: Places
     has_effects: bool
 
@@ -97,7 +97,7 @@ class Schedules:
             outputs = frozenset(read.get(node.name, ()))
             is_built = bool(outputs) or node in acting
             inputs = self._inputs(node, outputs) if is_built else frozenset()
-            steps.append(Step(node, is_built, outputs, inputs))
+            steps.append(Visit(node, is_built, outputs, inputs))
             for i in inputs:
                 read[node.inputs[i].node].add(node.inputs[i].place)
             awaited |= after_effects.intersection(_earlier(node))

@@ -1,6 +1,7 @@
 """What an imported graph is like: its names, weights, dims and functions."""
 
 import numpy as np
+import onnx
 import optax
 import pytest
 
@@ -277,3 +278,21 @@ def test_masks_that_are_constant():
         mask=[True, False, True],
     )
     assert_imports(proto, {"x": normal(3)})
+
+
+def test_outputs_checks_and_builds_only_what_they_need():
+    make = onnx.helper.make_node
+    inner = [onnx.helper.make_tensor_value_info("inner", 1, ())]
+    side = onnx.helper.make_graph([make("Add", ["h", "w"], ["inner"])], "side", [], inner)
+    nodes = [
+        make("Neg", ["x"], ["h"]),
+        make("If", ["flag"], ["y"], then_branch=side, else_branch=side),
+        make("Mystery", ["y", "words"], ["z"], domain="own"),
+    ]
+    declared = {"x": 1, "flag": 9, "words": 8, "z": 1}
+    *inputs, z = (onnx.helper.make_tensor_value_info(k, v, ()) for k, v in declared.items())
+    w = onnx.numpy_helper.from_array(np.array(5, "float32"), "w")
+    whole = onnx.helper.make_model(onnx.helper.make_graph(nodes, "g", inputs, [z], [w]))
+    assert SameDiff.from_onnx(whole, outputs=["y"])["y"].eval({"x": 2, "flag": True}) == 3
+    with pytest.raises(SameDiffError, match="no tensor 'yy'"):
+        SameDiff.from_onnx(whole, outputs="yy")

@@ -167,7 +167,9 @@ def tensor_array(
     identical_element_shapes: bool = False, tensor_array_name: str = "",
 ) -> dict[str, Any]:  # fmt: skip
     """The last three only save memory, and check what an import sees anyway."""
-    element = element_shape and [n if isinstance(n, int) else -1 for n in element_shape]
+    element = (
+        None if element_shape is None else [n if isinstance(n, int) else -1 for n in element_shape]
+    )
     return {
         "handle": _HANDLE,
         "flow": TensorList(dtype, as_count(size), element, grows=dynamic_size),

@@ -156,4 +156,4 @@ def filled_like(node: Node, x: V) -> V:
 
 @converter("Range")
 def arange(node: Node, start: V, limit: V, delta: V) -> V:
-    return array.arange(*map(scalar, (start, limit, delta)), dtype=start.dtype)
+    return array.arange(scalar(start), scalar(limit), scalar(delta), start.dtype)
