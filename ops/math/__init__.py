@@ -1,5 +1,6 @@
 """`sd.math`: elementwise functions, comparisons and reductions."""
 
+from samediff.ops.math import integrals  # noqa: F401  (files may hold its ops)
 from samediff.ops.math.arithmetic import *
 from samediff.ops.math.comparison import *
 from samediff.ops.math.cumulative import *

@@ -30,7 +30,9 @@ for name, padding in {"same": "SAME", "valid": "VALID", "explicit": EXPLICIT}.it
             return tf.nn.conv2d_transpose(y, k, tf.shape(x), stride, padding)
 
         given = IMAGE, floats(3, 2, 4, 3)
-        case(f"conv_{name}_{stride}_{rate}", convolutions, *given, gradients=rate == 1)  # or TensorFlow has none
+        case(
+            f"conv_{name}_{stride}_{rate}", convolutions, *given, gradients=rate == 1
+        )  # or TensorFlow has none
         if rate == 1:
             case(f"transposed_{name}_{stride}", transposed, *given)
 
