@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from samediff.errors import SameDiffError, suggest
@@ -11,6 +11,7 @@ from samediff.graph import SDVariable, VariableType
 from samediff.graph.context import next_serial
 from samediff.graph.interface import Interface
 from samediff.graph.names import GENERATED
+from samediff.graph.traversal import sorted_variables
 from samediff.importing.converters import check_call
 from samediff.importing.reports import importing
 from samediff.importing.tensors import named
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from samediff.samediff import SameDiff
 
 _NO_OUTPUTS = ("Assert", "NoOp", "SaveV2", *LEAVES)
+_KEEP_ORDER = ("cast", "concatenate", "identity", "index", "reshape")
 
 
 def import_model(
@@ -117,6 +119,7 @@ class _Importer:
     converters: Mapping[str, Any]
     groups: Mapping[str, Sequence[str]]
     leaves: Leaves
+    unordered: set[SDVariable] = field(default_factory=set)
 
     def run(self, main: Function, keys: Keys, names: Sequence[str]) -> list[SDVariable]:
         wanted = range(len(names))
@@ -139,6 +142,7 @@ class _Importer:
         ):
             if not isinstance(y, SDVariable):
                 raise SameDiffError(f"The output {name!r} is a list or a handle. Name a tensor.")
+            self._check_order(y, name)
             for bad, message in failures.get(port.node, {}).items():
                 y = checked(y, bad, message, bad)
             outputs.append(y if y.name == name else self._as_output(y, name))
@@ -163,6 +167,16 @@ class _Importer:
         ports = [port if i in wanted else None for i, port in enumerate(function.outputs)]
         ends = [*(port.node for port in ports if port), *function.controls]
         return Outcome(self._read(ports, values), _joined(failures, ends))
+
+    def _check_order(self, y: SDVariable, name: str) -> None:
+        """Any order will do for the nodes that follow, but a caller would see that ours differs."""
+        sources = sorted_variables([y], stop=lambda x: not x.op or x.op.op_name not in _KEEP_ORDER)
+        if not self.unordered.isdisjoint(sources):
+            raise SameDiffError(
+                f"The output {name!r} is a top k with sorted=False, whose order is up to "
+                "TensorFlow's kernel. Export it with sorted=True, or name the node's input in "
+                "outputs= and call sd.array.top_k on that."
+            )
 
     def _as_output(self, y: SDVariable, name: str) -> SDVariable:
         """An assertion's check takes the name over, and an input keeps its own."""
@@ -215,7 +229,7 @@ class _Importer:
             inputs = [inputs[0], *(text for x in node.inputs[1:] for text in texts_of(function, x))]
         check_call(convert, inputs, attributes)
         return convert(
-            TensorFlowNode(self.sd, node.op, node.name, step.outputs, failures),
+            TensorFlowNode(self.sd, node.op, node.name, step.outputs, failures, self.unordered),
             *inputs,
             **attributes,
         )

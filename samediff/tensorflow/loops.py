@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from samediff.errors import SameDiffError
 from samediff.graph import SDVariable, cast, known_dims, known_value, literal
 from samediff.graph.context import building
@@ -20,6 +22,7 @@ from samediff.graph.types import BOOL, INT64, INTEGERS
 from samediff.importing.values import scalar
 from samediff.ops import array, math
 from samediff.ops.array.sizes import as_size, data_size
+from samediff.ops.control.cond import Cond
 from samediff.ops.control.loop import Recurrence
 from samediff.tensorflow.calls import Callee
 from samediff.tensorflow.graphs import Port
@@ -44,6 +47,24 @@ class _Counter(NamedTuple):
 @converter("While", "StatelessWhile")
 def loop(node: TensorFlowNode, *inputs: Any, cond: Callee, body: Callee) -> list[Any]:
     return _While(node, inputs, cond, body).results()
+
+
+def _terms_of(predicate: V) -> list[V]:
+    parts = operands_of(predicate, "logical_and")
+    return [term for part in parts for term in _terms_of(part)] if parts else [predicate]
+
+
+def _implied_by(term: V) -> list[V]:
+    """AutoGraph spells `a and b`, and a loop with a `break`, as a branch: `b if a else a`."""
+    y = source_of(term)
+    if not isinstance(op := y.op, Cond):
+        return []
+    a, otherwise = op.args[0], op.if_false.outputs[y._index]
+    outer = dict(zip(op.if_false.inputs, op.operands, strict=True)).get(otherwise, otherwise)
+    if source_of(outer) is not source_of(a) and known_value(outer) != np.False_:
+        return []
+    terms = [*_terms_of(a), *_terms_of(op.if_true(*op.operands)[y._index])]
+    return [*terms, *(each for inner in terms for each in _implied_by(inner))]
 
 
 class _While:
@@ -137,11 +158,9 @@ class _While:
 
     def _add_limits(self, predicate: V) -> None:
         """A count from shapes is preferred to one from fed values, which costs a compile each."""
-        terms, pending = [], [predicate]
-        for term in pending:
-            pending += (parts := operands_of(term, "logical_and"))
-            terms += [] if parts else [term]
-        counts = {term: n for term in terms if (n := self._count_of(term)) is not None}
+        terms = _terms_of(predicate)
+        implied = [*terms, *(each for term in terms for each in _implied_by(term))]
+        counts = {term: n for term in implied if (n := self._count_of(term)) is not None}
         counts = {k: n for k, n in counts.items() if n._static} or counts
         others = [term for term in terms if term not in counts]
         if others:

@@ -41,6 +41,7 @@ class TensorFlowNode:
     name: str
     _wanted: frozenset[int] = frozenset()  # the outputs that are read
     _failures: Failures = field(default_factory=dict)  # which the converter adds to
+    _unordered: set[SDVariable] = field(default_factory=set)  # results in no particular order
 
 
 def converter(*op_types: str) -> Callable[[C], C]:

@@ -34,6 +34,8 @@ GELUS = [
         "gelu_tanh",
         lambda m, x: 0.5 * x * (1 + m.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))),
     ),
+    ("gelu_erf", lambda m, x: 0.5 * x * m.erfc(-x * math.sqrt(0.5))),
+    (None, lambda m, x: 0.5 * x * m.erfc(x * math.sqrt(0.5))),
     ("gelu_erf", lambda m, x: 0.5 * (x + x * m.erf(x / math.sqrt(2)))),
     (
         "gelu_tanh",

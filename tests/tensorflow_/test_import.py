@@ -1,5 +1,7 @@
 """What an import makes of a graph: names, weights, loops, errors, and the users' own ops."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -51,6 +53,27 @@ def test_names_and_weights_of_a_frozen_graph():
     found = sd.output({"x": X}, "y", "halves", "halves:1").values()
     assert_allclose(np.hstack([*found]), np.hstack([expected, expected]), 1e-5)
     assert_allclose(sd.grad(sd["y"], sd["w/read"]).eval({"x": X}), X.T @ np.ones((3, 6)), 1e-5)
+
+
+def test_an_overridden_gradient_is_reported():
+    own = {"_gradient_op_type": {"s": b"CustomGradient-1"}}
+    x, gate = placeholder("x", (2,)), node("gate", "Sigmoid", "x")
+    swish = node("h", "Mul", "x", "gate"), node("y", "IdentityN", "h", "x", **own)
+    with warnings.catch_warnings(action="error"):
+        SameDiff.from_tensorflow(graph(x, gate, *swish))
+    with pytest.warns(UserWarning, match="overrides the gradient of 1 nodes, such as 'y'"):
+        SameDiff.from_tensorflow(graph(x, node("y", "Round", "x", **own)))
+
+
+def test_an_unsorted_top_k_is_refused_only_as_an_output():
+    best = node("best", "TopKV2", "x", "k", sorted={"b": False})
+    readers = node("shown", "Identity", "best"), node("total", "Sum", "best", "axis")
+    constants = const("k", 2, "int32"), const("axis", 1, "int32")
+    model = graph(placeholder("x", (3, 4)), *constants, best, *readers)
+    total = SameDiff.from_tensorflow(model, ["total"])["total"]
+    assert_allclose(total.eval({"x": X}), np.sort(X)[:, 2:].sum(1), 1e-6)
+    with pytest.raises(SameDiffError, match="'shown' is a top k with sorted=False"):
+        SameDiff.from_tensorflow(model, ["shown"])
 
 
 def test_a_float_that_decides_the_graphs_form_is_no_weight():

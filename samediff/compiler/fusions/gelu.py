@@ -14,11 +14,12 @@ _ERF = node("erf", d * x)
 _TANH = node("tanh", d * (e * x + f * x * x * x) | d * x * (e + f * x * x))
 _CURVE = _ERF | _TANH
 _GELU = a * x * (b + c * _CURVE) | a * (b * x + c * x * _CURVE)
+_TAIL = a * x * (node("erfc", d * -x) | node("erfc", -(d * x)))
 
 
 def _build(m: Match, y: SDVariable) -> SDVariable:
     is_tanh = "f" in m.bound
-    constants = [(m["a"] * m["b"], 0.5), (m["a"] * m["c"], 0.5)]
+    constants = [(m["a"] * m.bound.get(name, 1), 0.5) for name in "bc"]
     if is_tanh:
         constants += [(m["d"] * m["e"], GELU_SLOPE), (m["d"] * m["f"], GELU_SLOPE * GELU_CUBIC)]
     else:
@@ -28,4 +29,4 @@ def _build(m: Match, y: SDVariable) -> SDVariable:
     return (gelu_tanh if is_tanh else gelu_erf)(as_wide_as(m["x"], y))
 
 
-fuse_gelu = Fusion({"erf", "tanh"}, _GELU, _build)
+fuse_gelu = Fusion({"erf", "erfc", "tanh"}, _GELU | _TAIL, _build)

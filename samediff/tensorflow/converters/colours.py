@@ -1,6 +1,7 @@
 """Colour spaces and adjustments, for values outside 0 to 1 too."""
 
 from samediff.graph import SDVariable, cast, widened
+from samediff.graph.types import FLOAT64
 from samediff.importing.values import scalar
 from samediff.ops import array, image, math
 from samediff.tensorflow.registry import TensorFlowNode as Node
@@ -43,5 +44,7 @@ def adjust_saturation(node: Node, x: V, factor: V) -> V:
 
 @converter("AdjustContrastv2")
 def adjust_contrast(node: Node, x: V, factor: V) -> V:
-    adjusted = image.adjust_contrast(array.moveaxis(widened(x), -1, -3), scalar(factor))
-    return cast(array.moveaxis(adjusted, -3, -1), x.dtype)
+    """TensorFlow sums in pairs, which is nearly exact, where a running float32 sum is not."""
+    wide = widened(x)
+    mean = cast(cast(x, FLOAT64).mean((-3, -2), keepdims=True), wide.dtype)
+    return cast(mean + scalar(factor) * (wide - mean), x.dtype)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,7 +18,9 @@ from samediff.tensorflow.registry import converter
 
 V = SDVariable
 
-_SAME = {"Digamma": math.digamma, "Inv": math.reciprocal, "Mod": math.fmod, "Rint": math.round}
+_SAME: dict[str, Callable[..., V]] = {
+    "Digamma": math.digamma, "Inv": math.reciprocal, "Mod": math.fmod, "Rint": math.round,
+}  # fmt: skip
 
 
 @converter(*_SAME)

@@ -59,14 +59,15 @@ def euclidean_norm(node: Node, x: V, axes: V, *, keep_dims: bool = False) -> V:
 def top_k(
     node: Node, x: V, k: V, *, sorted: bool = True, index_type: DType = INT32
 ) -> dict[str, V]:
-    """Any order will do where it is not `sorted`."""
     values, indices = array.top_k(x, scalar(k))
+    if not sorted and values.shape[-1] not in (0, 1):
+        node._unordered.update((values, indices))
     return {"values": values, "indices": cast(indices, index_type)}
 
 
 @converter("TopK")
 def fixed_top_k(node: Node, x: V, *, k: int, sorted: bool = True) -> dict[str, V]:
-    return top_k(node, x, literal(k))
+    return top_k(node, x, literal(k), sorted=sorted)
 
 
 @converter("NthElement")

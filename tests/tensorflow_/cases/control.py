@@ -37,6 +37,21 @@ def early(tf, x):
     return tf.while_loop(going, lambda y: [y * 1.5], [x], maximum_iterations=20)
 
 
+def broken_off(tf, xs):
+    @tf.function
+    def run(xs):
+        y, k = xs[0], 0
+        for i in tf.range(tf.shape(xs)[0]):
+            if tf.reduce_sum(y * y) > 9:
+                break
+            y = y * 1.2 + xs[i]
+        while tf.reduce_sum(y * y) < 500 and k < 8 and y[0] != 0:
+            y, k = y * 1.5, k + 1
+        return y
+
+    return run(xs)
+
+
 def endless(tf, x):
     return tf.while_loop(lambda y: tf.reduce_sum(y * y) < 500, lambda y: [y * 1.5], [x])
 
@@ -119,6 +134,7 @@ both(backwards, XS, any_batch=True)
 both(mapped, XS, any_batch=True)
 both(nested, XS, any_batch=True)
 both(early, XS)
+case("broken_off", broken_off, XS, any_batch=True)
 both(endless, XS, gradients=False)
 both(fed_count, XS, np.int32(3))
 both(reads_its_own_list, XS, any_batch=True)

@@ -8,15 +8,8 @@ X = floats(2, 6, 7, 2)
 SIZES = (12, 21), (4, 3), (1, 9), (6, 41)
 MODES = {}, {"align_corners": True}, {"half_pixel_centers": True}
 KERNELS = [
-    "box",
-    "gaussian",
-    "keyscubic",
-    "lanczos1",
-    "lanczos3",
-    "lanczos5",
-    "mitchellcubic",
-    "triangle",
-]
+    "box", "gaussian", "keyscubic", "lanczos1", "lanczos3", "lanczos5", "mitchellcubic", "triangle",
+]  # fmt: skip
 
 
 def resized(name, modes=MODES):
