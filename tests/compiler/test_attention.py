@@ -61,6 +61,7 @@ PRODUCTS = {
     "through 3 axes": lambda sd, q, k: (
         q @ k.reshape(-1, *k.shape[2:]).transpose(0, 2, 1).reshape(*k.shape[:2], SIZE, -1)
     ),
+    "turned afterwards": lambda sd, q, k: (k @ q.transpose(0, 1, 3, 2)).transpose(0, 1, 3, 2),
     "keys first": lambda sd, q, k: sd.linalg.einsum(
         "bhsd,bhtd->bhts", sd.array.broadcast_to(k, q.shape), q
     ),
@@ -102,12 +103,14 @@ ON_WEIGHTS = {
     "dropout": lambda sd, p, masks: sd.nn.dropout(p, 0.3, training=True),
     "head mask": lambda sd, p, masks: p * normal(HEADS, 1, 1),
     "zero holes": lambda sd, p, masks: sd.array.where(~masks["holes"], 0, p),
+    "spare the rest": lambda sd, p, masks: sd.array.where(masks["holes"], p, 0),
+    "times holes": lambda sd, p, masks: p * masks["holes"].astype(p.dtype),
     "zero rows": lambda sd, p, masks: sd.array.where(masks["holes"][..., :1], 0, p),
 }
 # What is put in, and where; and a part of the reason that is given.
 NEAR_MISSES = {
     "capped": ("scores", lambda sd, s: sd.math.tanh(s), "tanh node"),
-    "transposed scores": ("scores", lambda sd, s: s.transpose(0, 1, 3, 2), "transpose node"),
+    "transposed scores": ("scores", lambda sd, s: (s / 2).transpose(0, 1, 3, 2), "transpose node"),
     "scaled by key": ("scores", lambda sd, s: s * normal(s.shape[-1]), "key by key"),
     "rows regrouped": ("scores", lambda sd, s: s.reshape(BATCH, HEADS, 1, -1) + 1, "row for each"),
     "squared weights": ("weights", lambda sd, p: p**3, "integer_power node"),
@@ -163,6 +166,16 @@ def test_every_spelling_is_fused(spelling):
     assert attention.op_name == "attention"
     assert attention.args[1].shape[2] == {"grouped": 2, "one key head": 1}.get(spelling[1], HEADS)
     assert not compilation([y], feeds).job.misses
+
+
+@pytest.mark.parametrize("again", ["spare the rest", "times holes"])
+@pytest.mark.parametrize(("fill", "is_cheap"), [(float(np.finfo("f").min) / 8, True), (0.5, False)])
+def test_a_mask_that_is_applied_again_only_silences_blind_queries(again, fill, is_cheap):
+    spelling = 5, "apart", "transposed", ["scale", f"select holes {fill}"], [again]
+    y, feeds = spelled(SameDiff(dtype="float64"), spelling)
+    check_against_no_passes(y, feeds)
+    (attention,) = (op for op in optimised_ops([y], feeds) if op.op_name == "attention")
+    assert ("factors" not in attention.extras) == is_cheap
 
 
 @pytest.mark.parametrize("miss", NEAR_MISSES)

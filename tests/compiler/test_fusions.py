@@ -54,7 +54,17 @@ def test_gelu(sd, fused, formula):
     assert [name for name in names if "gelu" in name] == [fused] * bool(fused)
 
 
+def by_moments(sd, numerator, v, axis=1):
+    variance = (v * v).mean(1, True) - v.mean(axis, True) ** 2
+    return numerator * sd.math.rsqrt(sd.math.maximum(variance, 0) + 1e-3)
+
+
 NORMS = [
+    (True, lambda sd, x: by_moments(sd, x - x.mean(1, True), x)),
+    (True, lambda sd, x: by_moments(sd, x - x.mean(1, True), x - x.mean(1, True))),
+    (False, lambda sd, x: by_moments(sd, x - x.mean(1, True), x, 0)),
+    (False, lambda sd, x: by_moments(sd, x - x.mean(1, True), x * 2)),
+    (False, lambda sd, x: by_moments(sd, x, x)),
     (True, spelled_layer_norm),
     (True, lambda sd, x: x * sd.math.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)),
     (
@@ -62,6 +72,10 @@ NORMS = [
         lambda sd, x: (x - x.mean(1, True)) / sd.math.sqrt(sd.math.var(x, 1, keepdims=True) + 1),
     ),
     (False, lambda sd, x: (x - x.mean(1, True)) / sd.math.sqrt(sd.math.var(x, 1, 1, True) + 1)),
+    (
+        True,
+        lambda sd, x: (x - x.mean(1, True)) * (sd.math.rsqrt(sd.math.var(x, 1, 0, True)) * x[0]),
+    ),
     (False, lambda sd, x: x / sd.math.sqrt((x**4).mean(-1, keepdims=True))),
     (False, lambda sd, x: x / sd.math.sqrt((x**2).mean(-1))),
     (False, lambda sd, x: x / sd.math.sqrt((x**2).sum(-1, keepdims=True))),

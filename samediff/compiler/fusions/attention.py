@@ -14,9 +14,10 @@ from samediff.ops.nn.softmaxes import Softmax
 
 inner, other, fill = Chain.INNER, Value("other"), Number("fill")
 
+_SCORING = node(Product, name="scoring")
 _SCORES = Chain(
     "score steps",
-    node(Product, name="scoring"),
+    _SCORING | node("transpose", _SCORING, name="turn"),
     {
         "scaled": Number("factor") * inner,
         "added": inner + other,
@@ -34,6 +35,7 @@ _WEIGHTS = Chain(
     {
         "guarded": node("where", node("isnan", inner), 0, inner),
         "silenced": node("where", other, 0, inner),
+        "spared": node("where", other, inner, 0),
         "dropped": node("dropout", inner, name="dropout"),
         "regrouped": node("reshape", inner),
         "multiplied": inner * other,
@@ -48,7 +50,8 @@ _NEAR = 16
 
 def _inner_values(m: Match) -> Variables:
     steps = [*m["score steps"], *m["weight steps"]]
-    return [m["scoring"].outputs[0], m["softmax"].outputs[0], *(result for *_, result in steps)]
+    ends = (m[name].outputs[0] for name in ("scoring", "turn", "softmax") if name in m.bound)
+    return [*ends, *(result for *_, result in steps)]
 
 
 _FUSION = Fusion({"softmax"}, _ATTENTION, build_attention, _inner_values)

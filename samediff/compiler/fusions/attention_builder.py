@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from samediff.compiler.found_attention import FoundAttention
 from samediff.compiler.fusions.fusion import NoFit
 from samediff.compiler.fusions.views import View
+from samediff.compiler.kernels.masks import ABSORBING
 from samediff.compiler.patterns import Match, Value, node
 from samediff.graph import SDVariable, cast, literal, promote
 from samediff.graph.rewrite import Variables
 from samediff.graph.types import concrete, pad_rank
 from samediff.ops.array import broadcast_to, expand_dims, reshape, transpose, where
-from samediff.ops.linalg.products import Product
+from samediff.ops.math import any as any_of
 from samediff.ops.math import logical_and, logical_not
 
 # ONNX's own op zeroes the rows that see no key, as our softmax does anyway.
@@ -89,7 +90,7 @@ class _Scores:
 
 def build_attention(m: Match, y: SDVariable) -> SDVariable:
     """`y` from a `FoundAttention`. Raises `NoFit` if the products are not attention's."""
-    product, softmax = m["scoring"].outputs[0], m["softmax"]
+    product, softmax = m.bound.get("turn", m["scoring"]).outputs[0], m["softmax"]
     steps = [*m["score steps"], *m["weight steps"]]
     shapes = [concrete(v.shape) for v in (product, *(result for *_, result in steps))]
     if product.ndim < 2 or any(shape[-2:] != shapes[0][-2:] for shape in shapes):
@@ -99,7 +100,7 @@ def build_attention(m: Match, y: SDVariable) -> SDVariable:
     if 0 in (*shapes[0], *y.shape, *m["scoring"].args[0].shape):
         raise NoFit("it is empty")
     grid = _grid_of(shapes)
-    q, k = (View.behind(x, through_factors=True) for x in _queries_and_keys(m["scoring"], grid))
+    q, k = (View.behind(x, through_factors=True) for x in _queries_and_keys(m, grid))
     values, leading, letters = _values(m, grid)
     v = View.behind(values)
     repeats = math.gcd(k.repeats(2), v.repeats(2))
@@ -138,15 +139,18 @@ def _grid_of(shapes: Sequence[Sequence[int]]) -> _Grid:
     return _Grid(math.prod(leading[:1]), math.prod(leading[1:]))
 
 
-def _queries_and_keys(op: Product, grid: _Grid) -> list[SDVariable]:
+def _queries_and_keys(m: Match, grid: _Grid) -> list[SDVariable]:
+    op, turn = m["scoring"], m.bound.get("turn")
     *have, out = op.subscripts
+    out = "".join(out[axis] for axis in turn.axes) if turn else out
     sides = sorted(zip(op.args, have, strict=True), key=lambda side: out[-2] not in side[1])
     summed = "".join(letter for letter in have[0] if letter not in out)
     wanted = [out[:-2] + own + summed for own in out[-2:]]
     pairs = list(zip(sides, wanted, strict=True))
     if len(summed) != 1 or not all({*want[-2:]} <= {*side[1]} <= {*want} for side, want in pairs):
         raise NoFit(f"the product {op.name!r} does not pair each query with each key")
-    return [grid.operand(*side, want, concrete(op.outputs[0].shape[:-2])) for side, want in pairs]
+    leading = concrete((turn or op).outputs[0].shape[:-2])
+    return [grid.operand(side[0], side[1], want, leading) for side, want in pairs]
 
 
 def _values(m: Match, grid: _Grid) -> tuple[SDVariable, Sequence[int], str]:
@@ -174,15 +178,29 @@ def _after_softmax(m: Match, grid: _Grid) -> tuple[SDVariable | None, Variables]
             factors.append(
                 grid.placed(step["dropout"].rebuilt([ones, *y.op.args[1:]]).outputs[0], y)
             )
+        elif kind in ("multiplied", "spared") and (kept := _repeated_mask(step, m)) is not None:
+            silent.append(logical_not(any_of(grid.placed(kept, y), -1, keepdims=True)))
         elif kind == "multiplied":
             factors.append(grid.placed(step["other"], y))
-        elif kind == "silenced" and not _is_for_blind_rows(step["other"], m):
+        elif kind == "spared" or (kind == "silenced" and not _is_for_blind_rows(step["other"], m)):
             condition = grid.placed(step["other"], y)
+            condition = logical_not(condition) if kind == "spared" else condition
             if condition.shape[-1] == 1:
                 silent.append(condition)
             else:
                 factors.append(where(condition, 0, one))
     return math.prod(factors[1:], start=factors[0]) if factors else None, silent
+
+
+def _repeated_mask(step: Match, m: Match) -> SDVariable | None:
+    """The scores' only mask, if the step applies it again. That changes just the blind rows."""
+    kinds = [kind for kind, *_ in m["score steps"]]
+    is_regrouped = any(kind == "regrouped" for kind, *_ in m["weight steps"])
+    if kinds[-1:] != ["kept"] or {*kinds[:-1]} - {"scaled"} or is_regrouped:
+        return None
+    select, given = m["score steps"][-1][1], step["other"]
+    source = given.op.args[0] if given.op and given.op.op_name == "cast" else given
+    return source if source is select["other"] and select["fill"] <= ABSORBING else None
 
 
 def _is_for_blind_rows(condition: SDVariable, m: Match) -> bool:
