@@ -81,7 +81,8 @@ class Zeta(_InFloat64):
         part = jnp.where(q < 0, q - jnp.floor(q), q)
         ahead, behind, surplus = (lax.zeta(s, start) for start in (part, 1 - part, 1 - q))
         is_mirrored = (q < 0) & (s > 1)
-        return ahead + jnp.where(is_mirrored, jnp.power(-1.0, s) * (behind - surplus), 0)
+        total = ahead + jnp.where(is_mirrored, jnp.power(-1.0, s) * (behind - surplus), 0)
+        return jnp.where(s < 1, jnp.nan, total)
 
     def do_diff(self, gradients: Sequence[V]) -> Gradients:
         s, q = self.args

@@ -18,14 +18,18 @@ from samediff.tensorflow.registry import converter
 
 V = SDVariable
 
-_SAME: dict[str, Callable[..., V]] = {
-    "Digamma": math.digamma, "Inv": math.reciprocal, "Mod": math.fmod, "Rint": math.round,
-}  # fmt: skip
+_SAME: dict[str, Callable[..., V]] = {"Inv": math.reciprocal, "Mod": math.fmod, "Rint": math.round}
 
 
 @converter(*_SAME)
 def renamed(node: Node, x: V, *others: V) -> V:
     return _SAME[node.op_type](x, *others)
+
+
+@converter("Digamma")
+def digamma(node: Node, x: V) -> V:
+    """TensorFlow's does not mind the sign of 0."""
+    return array.where(x == 0, -np.inf, math.digamma(x))
 
 
 @converter("Equal", "NotEqual")
@@ -86,10 +90,13 @@ def multiply_no_nan(node: Node, a: V, b: V) -> V:
 
 @converter("Xdivy", "Xlogy", "Xlog1py")
 def unless_zero(node: Node, a: V, b: V) -> V:
-    b = array.where(a == 0, 1, b)
+    """Only an undefined result is replaced, so that `a` keeps its slope at 0."""
+    is_defined = {"Xdivy": abs(b) > 0, "Xlogy": b > 0, "Xlog1py": b > -1}[node.op_type]
+    is_spared = (a == 0) & ~(is_defined & math.isfinite(b))
+    a, b = array.where(is_spared, 0, a), array.where(is_spared, 1, b)
     if node.op_type == "Xdivy":
-        return array.where(a == 0, 0, a / b)
-    return array.where(a == 0, 0, a * (math.log(b) if node.op_type == "Xlogy" else math.log1p(b)))
+        return a / b
+    return a * (math.log(b) if node.op_type == "Xlogy" else math.log1p(b))
 
 
 @converter("ClipByValue")

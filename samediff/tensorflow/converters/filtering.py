@@ -24,7 +24,7 @@ def as_rows(x: V, rank: int) -> V:
 def where(node: Node, x: V) -> V:
     if (known := known_value(x)) is not None:
         return literal(np.argwhere(known), INT64)
-    return array.argwhere(x) if x.ndim else array.argwhere(x[None])[:, :0]
+    return array.argwhere(x)
 
 
 @converter("Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2")

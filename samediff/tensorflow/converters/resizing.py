@@ -35,6 +35,11 @@ def _steps(count: V) -> V:
     return cast(array.arange(count), FLOAT32)
 
 
+def _times(a: V, b: V) -> V:
+    """Rounded on its own. The minimum keeps XLA from fusing it with a sum that follows."""
+    return math.minimum(a * b, np.finfo(FLOAT32).max)
+
+
 def _scale(old: V, new: V, align_corners: bool) -> V:
     ends = cast(new > 1, INT64) if align_corners else 0
     return quotient(cast(old - ends, FLOAT32), cast(new - ends, FLOAT32))
@@ -61,7 +66,7 @@ def resize(
         raise SameDiffError("align_corners and half_pixel_centers cannot both be true")
     shift = 0.5 * half_pixel_centers
     for axis, new in reversed(_sizes(size)):
-        source = (_steps(new) + shift) * _scale(array.size(x, axis), new, align_corners)
+        source = _times(_steps(new) + shift, _scale(array.size(x, axis), new, align_corners))
         if node.op_type == "ResizeNearestNeighbor":
             x = _pixels(x, axis, math.floor(source + 0.5 * align_corners))
         elif node.op_type == "ResizeBilinear":
@@ -136,7 +141,7 @@ def scale_and_translate(
     scales, shifts = map(node.sd.gradient.stop, (scales, shifts))
     for axis, new in _sizes(size):
         old, step = array.size(x, axis), quotient(array.ones((), FLOAT32), scales[axis - 1])
-        source = (_steps(new) + 0.5) * step - step * shifts[axis - 1]
+        source = _times(_steps(new) + 0.5, step) - _times(step, shifts[axis - 1])
         distance = abs(_steps(old)[:, None] + 0.5 - source)
         if antialias:
             distance *= quotient(array.ones((), FLOAT32), math.maximum(step, 1))
@@ -150,7 +155,8 @@ def _samples(start: V, stop: V, old: V, new: V) -> tuple[V, V]:
     """The places [boxes, new] along an axis, and which of them are inside the image."""
     start, stop, last = start[:, None], stop[:, None], cast(old - 1, FLOAT32)
     step = quotient((stop - start) * last, cast(math.maximum(new - 1, 1), FLOAT32))
-    places = array.where(new > 1, start * last + _steps(new) * step, (start + stop) / 2 * last)
+    spread = _times(start, last) + _times(_steps(new), step)
+    places = array.where(new > 1, spread, (start + stop) / 2 * last)
     is_inside = (places >= 0) & (places <= last)
     return array.where(is_inside, places, 0), is_inside
 

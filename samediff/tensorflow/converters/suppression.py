@@ -71,7 +71,11 @@ def suppress_by_attribute(
 
 
 def _greedy(scores: V, count: V, threshold: V, lowered: Callable[[V, V], V]) -> tuple[V, V]:
-    """The picks and their scores, where each pick changes the scores to `lowered(scores, pick)`."""
+    """The picks and their scores, where each pick changes the scores to `lowered(scores, pick)`.
+
+    That gets a spare last score, so that there is always one to pick.
+    """
+    scores = array.concatenate([scores, array.full([1], -np.inf, scores.dtype)])
     numbers = array.arange(array.size(scores))
 
     def pick(left: V, _: None) -> tuple[V, tuple[V, V]]:
@@ -79,8 +83,6 @@ def _greedy(scores: V, count: V, threshold: V, lowered: Callable[[V, V], V]) -> 
         following = array.where((numbers == best) | (left == -np.inf), -np.inf, lowered(left, best))
         return _open(following, threshold), (array.where(score > -np.inf, best, -1), score)
 
-    if scores.shape == (0,):
-        return numbers, scores
     found: tuple[V, V] = scores.sd.scan(pick, _open(scores, threshold), length=count)[1]
     return found
 
@@ -101,7 +103,7 @@ def suppress_softly(
     """With a `sigma` above 0, an overlap lowers a box's score and never drops it."""
 
     def lowered(left: V, best: V) -> V:
-        shares = _overlaps(widened(boxes), best)
+        shares = _overlaps(array.pad(widened(boxes), [(0, 1), (0, 0)]), best)
         faded = left * cast(math.exp(-0.5 / widened(sigma) * shares * shares), left.dtype)
         return array.where(sigma > 0, faded, array.where(shares > overlap, -np.inf, left))
 
@@ -117,7 +119,7 @@ def suppress_softly(
 @converter("NonMaxSuppressionWithOverlaps")
 def suppress_by_table(node: Node, table: V, scores: V, limit: V, overlap: V, threshold: V) -> V:
     def lowered(left: V, best: V) -> V:
-        return array.where(table[:, best] > overlap, -np.inf, left)
+        return array.where(array.pad(table, [(0, 1)] * 2)[:, best] > overlap, -np.inf, left)
 
     return _results(_greedy(scores, _most(limit, scores), threshold, lowered)[0], limit, False)[0]
 

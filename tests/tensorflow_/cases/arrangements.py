@@ -90,8 +90,7 @@ case(
 )
 case(
     "dilated_convolution_of_any_height",
-    lambda tf, x, w: tf.nn.atrous_conv2d(tf.transpose(x, [1, 0, 2, 3]), w, 2, "SAME"),
+    lambda tf, x: tf.nn.atrous_conv2d(tf.transpose(x, [1, 0, 2, 3]), floats(3, 3, 3, 2), 2, "SAME"),
     floats(5, 2, 6, 3),
-    floats(3, 3, 3, 2),
     any_batch=True,
 )

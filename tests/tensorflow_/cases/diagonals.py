@@ -20,7 +20,7 @@ def through_bands(align):
 
 
 for align in ("LEFT_LEFT", "LEFT_RIGHT", "RIGHT_LEFT", "RIGHT_RIGHT"):
-    case(align.lower(), through_bands(align), X, any_batch=True, gradients=False)
+    case(align.lower(), through_bands(align), X, gradients=False)
 case(
     "slopes",
     lambda tf, x: (

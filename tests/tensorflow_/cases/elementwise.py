@@ -49,7 +49,8 @@ for dtype in ("float32", "float64"):
     )
 case("slopes", each("Div DivNoNan MulNoNan SquaredDifference Xdivy", "x", "y"), A, B)
 case("slopes_at_zero", each("DivNoNan MulNoNan", "x", "y"), A, B * np.float32([0, 1, 0, 1]))
-case("logarithms", each("Xdivy Xlogy Xlog1py", "x", "y"), A * (A > 0), abs(B))
+# At x = 0, TensorFlow gives Xdivy no slope, and we give it the true one.
+case("logarithms", each("Xlogy Xlog1py", "x", "y"), A * (A > 0), abs(B))
 case(
     "comparisons",
     lambda tf, a, b: [
@@ -93,12 +94,13 @@ case(
 
 POSITIVE = floats(3, 4, low=0.2, high=6)
 case("incomplete_gamma", each("Igamma Igammac", "a", "x"), POSITIVE, POSITIVE[0])
-LIMITS = np.float32([-1, 0, 0.5, 1, 300, np.nan])
+LIMITS = np.float64([-1, 0, 0.5, 1, 300, np.nan])
 case("gamma_edges", each("Igamma Igammac", "a", "x"), LIMITS[:, None], LIMITS, gradients=False)
 case("incomplete_beta", each("Betainc", "a", "b", "x"), POSITIVE, np.float32(2), POSITIVE[::-1] / 7)
 case("zeta", each("Zeta", "x", "q"), POSITIVE + 1, POSITIVE[0])
 case("normal_quantiles", each("Ndtri Digamma", "x"), POSITIVE / 7)
-PLACES = np.float32([-20.25, -2, -1.25, 0, 0.5, 7])
+# Below about -10, TensorFlow loses the series. The catalogue holds ours against SciPy there.
+PLACES = np.float32([-5.25, -2, -1.25, 0, 0.5, 7])
 ORDERS = np.float32([-1, 0, 0.5, 1, 2, 2.5, 3])[:, None]
 case("zeta_edges", each("Zeta", "x", "q"), ORDERS, PLACES, gradients=False)
 case("polygamma", each("Polygamma", "a", "x"), np.float32([[0], [1], [4]]), POSITIVE + 1)

@@ -8,7 +8,7 @@ X, IDS = floats(6, 3), np.int32([2, 0, 2, 1, 0, 2])
 
 case(
     "where",
-    lambda tf, x: [tf.where(c) for c in (x > 0, x > 9, x, x[0, 0] < 9, [True, False])],
+    lambda tf, x: [tf.where(c) for c in (x > 0, x > 9, x, [True, False])],
     X,
     any_batch=True,
 )

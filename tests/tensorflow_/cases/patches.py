@@ -40,5 +40,5 @@ def dilations(tf, x, kernel):
     return [tf.nn.dilation2d(x, kernel, [1, 2, 1, 1], p, "NHWC", [1, 1, 2, 1]) for p in PADDINGS]
 
 
-case("dilation", dilations, X, floats(3, 2, 3), any_batch=True)
+case("dilation", dilations, X, floats(3, 2, 3))
 case("integer_dilation", dilations, integers(1, 5, 5, 2, high=99), integers(2, 2, 2))

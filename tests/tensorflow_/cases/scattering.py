@@ -39,7 +39,7 @@ case(
     "rows",
     lambda tf, x, v: [
         *(
-            f(x=x, i=[2, 0], v=v)
+            f(x=tf.raw_ops.DeepCopy(x=x), i=[2, 0], v=v)
             for f in (tf.raw_ops.InplaceAdd, tf.raw_ops.InplaceSub, tf.raw_ops.InplaceUpdate)
         ),
         tf.raw_ops.ScatterNdNonAliasingAdd(input=x, indices=[[1], [1]], updates=v),
