@@ -44,9 +44,10 @@ def transformer(keras):
     layers, x = keras.layers, keras.Input((None, 32))
     h = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 8)(x, x, use_causal_mask=True))
     h = h + layers.Dropout(0.1)(layers.Dense(32)(layers.Dense(64, "gelu")(h)))
-    return keras.Model(x, layers.LayerNormalization()(h)), lambda batch: floats(
-        batch, 5 + batch, 32
-    )
+    model = keras.Model(x, layers.LayerNormalization()(h))
+    for i, w in enumerate(model.weights):  # the biases start out alike
+        w.assign_add(floats(*w.shape, seed=i) / 10)
+    return model, lambda batch: floats(batch, 5 + batch, 32)
 
 
 def assorted(keras):
