@@ -17,7 +17,7 @@ from tests.targets import H100, compiling_for
 
 
 def by_torch(y):
-    """Tap by tap. On a CPU, XLA lets a NaN into other channels, so it is no reference."""
+    """Tap by tap. On a CPU, XLA's convolution lets a NaN into other channels."""
     x, weights = (torch.tensor(each.value.astype(float), requires_grad=True) for each in y.op.args)
     widths = [each.widths for each in y.op.placements(x.shape, weights.shape[2:])]
     padded, total = torch.nn.functional.pad(x, sum(widths[::-1], ())), 0

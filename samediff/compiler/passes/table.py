@@ -14,6 +14,7 @@ from samediff.compiler.fusions.softmax import fuse_log_softmax
 from samediff.compiler.job import Job
 from samediff.compiler.passes.cleanup import drop_gradient_control, prune
 from samediff.compiler.passes.constants import fold_constants
+from samediff.compiler.passes.depthwise_sums import depthwise_sums
 from samediff.compiler.passes.epilogues import gelu_in_products
 from samediff.compiler.passes.layout import channels_last, kernels_last
 from samediff.compiler.passes.loop_sums import defer_sums, sum_after_loops
@@ -66,6 +67,7 @@ FUSIONS: dict[str, TargetedPass] = {
 LAYOUT: dict[str, TargetedPass] = {
     "merge_products": lambda outputs, job: merge_products(outputs, job.target),
     "channels_last": _always(everywhere(channels_last)),
+    "depthwise_sums": _where(lambda target: target.is_cpu, everywhere(depthwise_sums)),
     "patch_products": _on_cuda(everywhere(patch_products)),
 }
 SCHEDULE: dict[str, TargetedPass] = {
