@@ -40,4 +40,4 @@ def _matplotlib(module: str) -> Any:
     try:
         return importlib.import_module(f"matplotlib.{module}")
     except ImportError:
-        raise SameDiffError("Plots need matplotlib: pip install 'samediff[plot]'.") from None
+        raise SameDiffError("Plots need a package: pip install matplotlib") from None

@@ -5,10 +5,7 @@ from samediff.errors import SameDiffError
 try:
     import onnx  # noqa: F401
 except ImportError as error:
-    raise SameDiffError(
-        "Reading and writing ONNX needs the onnx package. Install it with: "
-        'pip install "samediff[onnx]"'
-    ) from error
+    raise SameDiffError("Reading and writing ONNX needs a package: pip install onnx") from error
 
 from samediff.onnx import converters  # noqa: F401  (fills the registry)
 from samediff.onnx.exporter import export_model as export_model

@@ -46,7 +46,7 @@ def check_op(
         import hypothesis
         from hypothesis import strategies as st
     except ImportError:
-        raise SameDiffError("check_op needs hypothesis: pip install 'samediff[testing]'.") from None
+        raise SameDiffError("check_op needs a package: pip install hypothesis") from None
     subject = Subject(function, reference, as_int(order, "order", 0), tolerance, training)
     narrow, draws = _narrow_dtypes(dtypes), as_int(draws, "draws", 1)
     is_example = not any(isinstance(each, st.SearchStrategy) for each in arguments)

@@ -192,7 +192,7 @@ class TensorBoard(Listener):
             from tensorboard.summary import Writer
         except ImportError as error:
             raise SameDiffError(
-                "The TensorBoard listener needs a package: pip install 'samediff[tensorboard]'."
+                "The TensorBoard listener needs a package: pip install tensorboard"
             ) from error
         self.directory = directory if is_url(directory) else as_path(directory)
         self._open = Writer

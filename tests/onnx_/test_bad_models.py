@@ -153,4 +153,4 @@ def test_external_data_outside_the_folder_is_refused(path, tmp_path, way):
 def test_without_the_onnx_package():
     code = "import sys, samediff; sys.modules['onnx'] = None; samediff.SameDiff.from_onnx('m')"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert 'pip install "samediff[onnx]"' in result.stderr
+    assert "pip install onnx" in result.stderr
