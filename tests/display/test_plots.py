@@ -41,7 +41,7 @@ def test_history_without_matplotlib(monkeypatch):
     history = History([2.0, 0.125])
     assert repr(history) == "<History of 2 epochs, loss 0.125>"
     assert ">0.125<" in history._repr_mimebundle_()["text/html"]
-    with pytest.raises(SameDiffError, match=r"samediff\[plot\]"):
+    with pytest.raises(SameDiffError, match="pip install matplotlib"):
         history.plot()
 
 
