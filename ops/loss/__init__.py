@@ -3,3 +3,5 @@
 from samediff.ops.loss.classification import *
 from samediff.ops.loss.regression import *
 from samediff.ops.loss.sequences import *
+
+GROUPS_NODES = True

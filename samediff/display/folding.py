@@ -40,11 +40,12 @@ def fold(nodes: Sequence[Entry], depth: int | None) -> list[Box]:
 
 
 def _layers(nodes: Sequence[Entry]) -> set[Path]:
-    """The innermost scopes that hold weights, and the gradients' frames."""
+    """The innermost scopes that hold weights, and the frames of gradients and losses."""
     holders = {node.path for node in nodes if node.kind == "variable"}
     outer = {path[:i] for path in holders for i in range(len(path))}
     gradients = {n.path[: n.path.index(GRADIENTS) + 1] for n in nodes if GRADIENTS in n.path}
-    return (holders - outer) | gradients
+    losses = {node.path for node in nodes if node.path and node.path[-1].is_one_call}
+    return (holders - outer) | gradients | losses
 
 
 def _fold_frames(nodes: Sequence[Entry], depth: int, closed: Collection[Path]) -> list[Box]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from samediff.display.folding import Box
 from samediff.display.outline import Entry, Mark, inputs_of, is_named
+from samediff.graph.names import GENERATED
 from samediff.graph.types import describe_type, element_count
 
 _PLUMBING = {"broadcast_to", "cast", "expand_dims", "index", "reshape", "switch", "transpose"}
@@ -62,6 +63,8 @@ def caption(box: Box, outputs: set[str]) -> list[str]:
             lines = [name, "state" * first.value._is_state, "frozen" * first.value._frozen]
         elif first.kind == "op" and is_named(first.value) and first.value.name not in outputs:
             lines = [name, first.title]
+    elif box.kind == "frame" and box.path[-1].is_one_call:
+        lines = [box.path[-1].title.partition(GENERATED)[0]]
     else:
         lines = [
             box.path[-1].title if box.kind == "frame" else _run_title(box),

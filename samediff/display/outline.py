@@ -28,6 +28,11 @@ class Frame(NamedTuple):
     title: str
     owner: DynamicCustomOp | None = None
 
+    @property
+    def is_one_call(self) -> bool:
+        """Whether it is the scope that a loss made up for its nodes."""
+        return GENERATED in self.title
+
 
 Path = tuple[Frame, ...]
 GRADIENTS = Frame("gradients ∇")

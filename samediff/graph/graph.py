@@ -8,7 +8,7 @@ import sys
 import typing
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
@@ -20,7 +20,7 @@ from samediff.graph.data import host_copy
 from samediff.graph.derivatives import Differentiation
 from samediff.graph.interface import Interface
 from samediff.graph.java_names import advice
-from samediff.graph.names import NameTable
+from samediff.graph.names import GENERATED, NameTable
 from samediff.graph.registry import call
 from samediff.graph.traversal import sorted_variables
 from samediff.graph.types import (
@@ -180,6 +180,8 @@ class Namespace:
     def __init__(self, sd: Graph, module: ModuleType) -> None:
         self._sd, self._module = sd, module
         self.__doc__ = module.__doc__
+        # Then each call's nodes get a scope of their own, which a picture shows as one box.
+        self._groups_nodes = getattr(module, "GROUPS_NODES", False)
 
     def __dir__(self) -> list[str]:
         return public_functions(self._module)
@@ -198,8 +200,11 @@ class Namespace:
             start = next_serial()
             if len(args) > keepdims and type(args[keepdims]) is int:
                 _warn_of_an_axis(name, args[keepdims])
+            is_grouped = self._groups_nodes and building.origin is None
+            group = f"{name}{GENERATED}{sd._names.generated}"
             try:
-                result = sd._build(function, *args, **kwargs)
+                with sd._names.scope(group) if is_grouped else nullcontext():
+                    result = sd._build(function, *args, **kwargs)
             except (TypeError, SameDiffError) as error:
                 if _has_a_name_first(function, args):
                     error.add_note(f"No name comes first: {name}(...).rename({args[0]!r}).")
@@ -207,8 +212,10 @@ class Namespace:
             if isinstance(result, SDVariable) and building.origin is None:
                 # A result of its own, so that renaming it never renames an operand.
                 is_listed = result.op is not None and result.op.listed
-                if sd[result]._serial < start or not is_listed:
-                    return sd._build(call, "identity", result)
+                if sd[result]._serial < start or not is_listed or is_grouped:
+                    result = sd._build(call, "identity", result)
+                if is_grouped:
+                    sd._names.add_unnamed(result, name)
             return result
 
         self.__dict__[name] = bound

@@ -46,6 +46,15 @@ def test_layers_are_boxes_and_shape_arithmetic_is_left_out(net):
     }
 
 
+def test_a_loss_is_one_box_also_after_a_file(net, tmp_path):
+    labels = net.placeholder("labels", ("batch",), "int32")
+    net.loss.softmax_cross_entropy(net["logits"], labels, label_smoothing=0.1).rename("loss")
+    net.save(tmp_path / "graph")
+    for sd in (net, SameDiff.load(tmp_path / "graph")):
+        assert list(rows(sd.draw("loss")))[-3:] == ["head", "softmax_cross_entropy", "loss"]
+        assert any(title.endswith("log_softmax") for title in rows(sd.draw("loss", depth=1)))
+
+
 def test_depth_opens_scopes_level_by_level(net):
     assert list(rows(net.draw(depth=0))) == ["x", "body", "reshape", "head", "logits"]
     assert {"body / conv", "head / kernel"} <= set(rows(net.draw(depth=1)))
