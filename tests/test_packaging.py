@@ -31,4 +31,7 @@ def test_the_installed_demo_runs(source, tmp_path):
     assert str(packages) in run(
         "env/bin/python", "-c", "import samediff.ops as o; print(o.__file__)"
     )
+    kernels = Path("samediff/compiler/kernels/cuda")
+    sources = {path.name for path in (ROOT / kernels).glob("*.cu*")}
+    assert sources and sources == {path.name for path in (packages / kernels).glob("*.cu*")}
     assert "agrees with the graph" in run("env/bin/samediff", "demo", "--epochs", "1")
