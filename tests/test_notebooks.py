@@ -19,9 +19,9 @@ def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 
 
-def test_the_manual_lists_all_six():
+def test_the_manual_lists_all_eight():
     listed = re.findall(r"notebooks/(\w+\.ipynb)\)", (ROOT / "docs/display.md").read_text("utf-8"))
-    assert listed == [path.name for path in NOTEBOOKS] and len(listed) == 6
+    assert listed == [path.name for path in NOTEBOOKS] and len(listed) == 8
 
 
 @pytest.mark.parametrize(
