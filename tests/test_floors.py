@@ -10,7 +10,7 @@ import pytest
 import samediff
 
 FLOORS = [
-    ["errors", "plotting", "tables", "version"],
+    ["errors", "plotting", "progress", "tables", "version"],
     ["graph"],
     ["ops", "runtime"],
     ["compiler", "importing", "layers", "storage"],

@@ -121,4 +121,6 @@ def _weights(nodes: Sequence[Entry]) -> str:
     trained = sum(element_count(v.shape) or 0 for v in weights if not v._frozen)
     frozen = sum(element_count(v.shape) or 0 for v in weights if v._frozen)
     counts = [f"{trained:,} weights"] * bool(trained) + [f"{frozen:,} frozen"] * bool(frozen)
-    return ", ".join(counts)
+    ruled = (n.value for n in nodes if n.kind == "variable" and n.value in n.value.sd._updates)
+    state = sum(element_count(v.shape) or 0 for v in ruled if v._is_state)
+    return ", ".join(counts + [f"{state:,} of state"] * bool(state))

@@ -24,6 +24,7 @@ from samediff.inference.profiles import InputSizes, at_bound
 from samediff.inference.resizing import Resizer, Shapes
 from samediff.inference.variant import Variant
 from samediff.inference.weights import Weights
+from samediff.progress import progress_bar
 from samediff.runtime.cache import BoundedCache
 
 logger = logging.getLogger("samediff")
@@ -206,10 +207,8 @@ class Router:
             for job in jobs:
                 work(job)
             return
-        from tqdm.auto import tqdm
-
         logger.info("%s %d executables.", title, len(jobs))
-        bar = tqdm(total=len(jobs), desc=title, unit="executable", leave=False)
+        bar = progress_bar(total=len(jobs), desc=title, unit="executable", leave=False, delay=1)
         with bar, ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILES_AT_ONCE)) as pool:
             for _ in pool.map(work, jobs):
                 bar.update()

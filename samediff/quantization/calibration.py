@@ -17,6 +17,7 @@ from samediff.graph.effects import current_effects
 from samediff.graph.rewrite import Variables, transform
 from samediff.graph.types import HostArray
 from samediff.ops.linear import KeepsDType
+from samediff.progress import progress_bar
 from samediff.quantization.layers import WeightedProduct, changing
 from samediff.training.data import no_batches, open_data, read_batch
 from samediff.training.evaluation import usual_batch_size
@@ -71,7 +72,6 @@ def sampled_inputs(
     outputs: Variables, layers: Sequence[WeightedProduct], data: Any, batch_size: int | None
 ) -> list[HostArray]:
     """For each layer, some rows of its input, with the summed axis last. It may have none."""
-    from tqdm.auto import tqdm
 
     def observed(layer: WeightedProduct, sample: Sample, args: Variables) -> Variables:
         seen = list(args)
@@ -87,7 +87,7 @@ def sampled_inputs(
     config, size = sd._trainer.config, batch_size or usual_batch_size(placeholders, _BATCH_SIZE)
     source = open_data(sd, data, config.feeds if config else (), size, shuffle=False)
     count = 0
-    with tqdm(
+    with progress_bar(
         source.batches(0), "Calibrating", source.length, False, unit="batch", delay=1
     ) as batches:
         for count, batch in enumerate(batches, 1):

@@ -13,6 +13,7 @@ from jax.experimental import multihost_utils
 from samediff.errors import SameDiffError, first_line, suggest
 from samediff.graph import SDVariable, VariableType
 from samediff.graph.types import HostArray, as_int
+from samediff.progress import progress_bar
 from samediff.storage.atomic import PARTIAL_SUFFIX
 from samediff.storage.container import PathLike, as_path, is_url
 from samediff.training.averaging import copy_averages, restore_averages
@@ -28,12 +29,10 @@ class ProgressBar(Listener):
         self._options = options
 
     def on_start(self, progress: Progress) -> None:
-        from tqdm.auto import tqdm
-
         epochs, batches = progress.last_epoch - progress.epoch, progress.batches
         total = None if batches is None else max(0, epochs * batches - progress.batch)
         defaults = {"total": total, "unit": "step", "disable": not _is_first_process(progress)}
-        self._bar = tqdm(**defaults | {"dynamic_ncols": True} | self._options)
+        self._bar = progress_bar(**defaults | {"dynamic_ncols": True} | self._options)
         self._shown, self._scores = progress.step, dict[str, str]()
 
     def on_step(self, progress: Progress) -> None:

@@ -55,6 +55,13 @@ def test_a_loss_is_one_box_also_after_a_file(net, tmp_path):
         assert any(title.endswith("log_softmax") for title in rows(sd.draw("loss", depth=1)))
 
 
+def test_a_folded_scope_counts_its_state(net):
+    with net.name_scope("head"):
+        total = net.state("total", np.zeros(5))
+    net.update(total, total + net["logits"].sum(0))
+    assert rows(net.draw())["head"][0].endswith("65 weights, 5 of state")
+
+
 def test_depth_opens_scopes_level_by_level(net):
     assert list(rows(net.draw(depth=0))) == ["x", "body", "reshape", "head", "logits"]
     assert {"body / conv", "head / kernel"} <= set(rows(net.draw(depth=1)))
