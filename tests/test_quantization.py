@@ -1,5 +1,7 @@
 """The narrow dtypes, the ops that round to them, and `sd.quantize`."""
 
+import re
+
 import numpy as np
 import optax
 import pytest
@@ -231,3 +233,13 @@ def test_matmulnbits_as_in_onnxruntime(bits, zeros, width):
     feeds = {"x": normal(3, width).astype("float32")}
     found = SameDiff.from_onnx(model)["y"].eval(feeds)
     assert relative_error(found, in_onnxruntime(model, feeds)) < 1e-5
+
+
+def test_rows_of_padding_do_not_hide_a_layers_error():
+    def reported(rows):
+        sd = SameDiff()
+        sd.layers.dense(sd.placeholder("x", ("batch", 8)), 4)
+        return re.search(r"[\d.]+%", sd.quantize("int8", {"x": rows}))[0]
+
+    rows = normal(20, 8).astype("float32") / 100
+    assert reported(np.vstack([rows, np.zeros((40, 8), "float32")])) == reported(rows) != "0.00%"

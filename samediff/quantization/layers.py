@@ -46,7 +46,8 @@ def weighted_products(
     ops, outer = sorted_ops(outputs), outer or {}
     inputs = [x for x in leaves(outputs) if x.kind is VariableType.PLACEHOLDER or x._is_state]
     fed = dependents(ops, (x for x in inputs if x not in outer))
-    for op in ops:
+    # Keras runs a recurrent cell once only to learn its result's shape.
+    for op in sorted_ops(outputs, stop=lambda x: x.op is not None and x.op.reads_only_shapes):
         if isinstance(op, BodyOp):
             for body in op.bodies.values():
                 captured = list(zip(body.inputs, op.operands, strict=True))[op.varying :]

@@ -99,7 +99,10 @@ def for_both(
 def _error(found: HostArray, exact: HostArray) -> float:
     """Each row counts alike, so that a few huge ones cannot decide."""
     misses, sizes = np.square(found - exact).sum(1), np.square(exact).sum(1)
-    return float(np.sqrt(np.minimum(misses / np.maximum(sizes, np.median(sizes) or 1), 1).mean()))
+    if not sizes.any():
+        return 0.0
+    misses, sizes = misses[sizes > 0], sizes[sizes > 0]  # the others are padding
+    return float(np.sqrt(np.minimum(misses / np.maximum(sizes, np.median(sizes)), 1).mean()))
 
 
 def along(vector: HostArray, axis: int, rank: int) -> HostArray:

@@ -114,7 +114,7 @@ class OptimiserState:
         if held > wanted and all(slot.path == AVERAGE for slot in held - wanted):
             raise SameDiffError(
                 "The graph holds averaged weights, which this config would leave behind. Give it "
-                "the ema= that the graph was trained with."
+                "the ema= that the graph was trained with, or pass resume=False to start afresh."
             )
         if held != wanted:
             raise SameDiffError(

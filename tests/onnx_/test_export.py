@@ -45,6 +45,13 @@ def test_outputs_that_are_inputs_weights_or_equal(sd):
     assert_exports(outputs, {"x": normal(2)})
 
 
+def test_gradients_of_what_was_broadcast(sd):
+    x, row = sd.placeholder("x", ("batch", None, 3)), sd.placeholder("row", (None, 1))
+    weights = [sd.var("bias", normal(3)), sd.var("gain", 2.0), row]
+    slopes = sd.grad(sd.math.sin((x + weights[0]) * weights[1] * row), weights)
+    assert_exports(slopes, *({"x": normal(2, 4, 3), "row": normal(n, 1)} for n in (1, 4)))
+
+
 def test_loops_and_branches(sd):
     xs, n = sd.placeholder("xs", ("t", "b", 2)), sd.placeholder("n", (), "int64")
     w, start = sd.var("w", normal(2, 2)), xs.sum(0)

@@ -55,6 +55,15 @@ def test_names_and_weights_of_a_frozen_graph():
     assert_allclose(sd.grad(sd["y"], sd["w/read"]).eval({"x": X}), X.T @ np.ones((3, 6)), 1e-5)
 
 
+def test_a_projection_by_einsum_is_quantised_and_one_read_for_its_shape_is_not():
+    heads = node("y", "Einsum", "x", "w", equation={"s": b"ac,cde->ade"})
+    trial = node("trial", "MatMul", "x", "v"), node("size", "Shape", "trial")
+    weights = const("w", floats(4, 2, 3)), const("v", floats(4, 2))
+    sd = SameDiff.from_tensorflow(graph(placeholder("x", (-1, 4)), *weights, heads, *trial))
+    assert "1 of 1 layers" in sd.quantize("int8", {"x": X})
+    assert_allclose(sd["y"].eval({"x": X}), np.tensordot(X, floats(4, 2, 3), 1), atol=0.1)
+
+
 def test_an_overridden_gradient_is_reported():
     own = {"_gradient_op_type": {"s": b"CustomGradient-1"}}
     x, gate = placeholder("x", (2,)), node("gate", "Sigmoid", "x")

@@ -26,6 +26,20 @@ def reshape(w: Writer, op: Any, x: V, shape: V) -> Value:
     return w.add("Reshape", x, shape, allowzero=1)
 
 
+@exporter("sum_to")
+def sum_to(w: Writer, op: Any, x: V, shape: V) -> Value:
+    """An unknown dim may turn out to be 1, so then the run picks the axes."""
+    spare = x.ndim - op.outputs[0].ndim
+    dims = [1] * spare + [*op.outputs[0].shape]
+    axes = w.integers([axis for axis, dim in enumerate(dims) if dim == 1])
+    if any(
+        not isinstance(n, int) and (n is None or n != m) for n, m in zip(dims, x.shape, strict=True)
+    ):
+        is_one = array.pad(shape, (spare, 0), constant_values=1) == 1
+        axes = w.add("Reshape", w.add("NonZero", is_one), w.integers([-1]))
+    return w.add("Reshape", w.add("ReduceSum", x, axes, noop_with_empty_axes=1), shape, allowzero=1)
+
+
 @exporter("transpose")
 def transpose(w: Writer, op: Any, x: V) -> Value:
     return w.add("Transpose", x, perm=op.axes) if op.axes else x

@@ -1,11 +1,15 @@
 """Matrix products, biases, softmax, and reductions."""
 
+import re
+from math import prod
+
 import numpy as np
 
 from samediff.graph import DType, SDVariable, cast
-from samediff.graph.types import FLOATS, INT64, as_axis, value_range
+from samediff.graph.types import FLOATS, INT64, as_axis, concrete, is_concrete, value_range
 from samediff.importing.values import fixed_integers
 from samediff.ops import array, linalg, math, nn
+from samediff.ops.array.sizes import dims_of
 from samediff.ops.nn.dense import per_channel
 from samediff.tensorflow.layouts import has_channels_last
 from samediff.tensorflow.registry import TensorFlowNode as Node
@@ -38,7 +42,22 @@ def batch_matmul(
 
 @converter("Einsum", "XlaEinsum")
 def einsum(node: Node, *inputs: V, equation: str) -> V:
-    return linalg.einsum(equation, *inputs)
+    """A dense layer whose kernel has more axes becomes a plain one, to fuse and quantise as one."""
+    (x, kernel), count = (inputs[0], inputs[-1]), _summed_in_a_dense_layer(equation)
+    is_fixed = kernel.ndim > 2 and is_concrete(kernel.shape)
+    if not count or not is_fixed or x.shape[-count:] != kernel.shape[:count]:
+        return linalg.einsum(equation, *inputs)
+    dims = concrete(kernel.shape)
+    rows, (depth, width) = dims_of(x)[:-count], map(prod, (dims[:count], dims[count:]))
+    flat = array.reshape(x, [*rows, depth]) @ array.reshape(kernel, [depth, width])
+    return array.reshape(flat, [*rows, *dims[count:]])
+
+
+def _summed_in_a_dense_layer(equation: str) -> int:
+    """How many axes an equation like "abcd,cde->abe" sums over; 0 for any other kind."""
+    found = re.fullmatch(r"([.\w]*?)(\w+),\2(\w+)->\1\3", equation)
+    letters = "".join(found.groups()).replace(".", "") if found else ""
+    return len(found[2]) if found and len({*letters}) == len(letters) else 0
 
 
 @converter("BiasAdd", "BiasAddV1")

@@ -97,3 +97,15 @@ case(
     any_batch=False,
 )
 case("stop_gradient", lambda tf, x: x * tf.stop_gradient(x), X)
+case(
+    "dense_einsums",
+    lambda tf, x: [
+        tf.einsum(equation, x, floats(*dims))
+        for equation, dims in {
+            "abc,cde->abde": (4, 2, 3), "abc,bce->ae": (3, 4, 5), "...c,cde->...de": (4, 1, 2),
+            "abc,cbe->ae": (4, 3, 2), "abc,cbe->abe": (4, 3, 2), "abc,cde->abed": (4, 2, 2),
+        }.items()
+    ],
+    floats(2, 3, 4),
+    any_batch=True,
+)  # fmt: skip
