@@ -54,6 +54,20 @@ class IncompleteGamma(_InFloat64):
             (a > 0) | ((x == 0) & (not self.upper)), jnp.where(x == 0, self.upper, share), jnp.nan
         )
 
+    def do_diff(self, gradients: Sequence[V]) -> Gradients:
+        (a, x), g = self.args, -gradients[0] if self.upper else gradients[0]
+        density = exp((a - 1) * log(where(a == 1, 1, x)) - x - lgamma(a))
+        return [g * IncompleteGammaSlope.of(a, x), g * density]
+
+
+class IncompleteGammaSlope(_InFloat64):
+    """The derivative of the lower share along a. It has no gradient of its own."""
+
+    op_name = "sd_incomplete_gamma_slope"
+
+    def _compute(self, *inputs: jax.Array) -> jax.Array:
+        return lax.igamma_grad_a(*inputs)
+
 
 class IncompleteBeta(_InFloat64):
     """The share of the beta function's integral at a and b below x. Only x has a gradient."""

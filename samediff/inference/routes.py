@@ -208,7 +208,7 @@ class Router:
                 work(job)
             return
         logger.info("%s %d executables.", title, len(jobs))
-        bar = progress_bar(total=len(jobs), desc=title, unit="executable", leave=False, delay=1)
+        bar = progress_bar(total=len(jobs), desc=title, unit="executable", leave=False)
         with bar, ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILES_AT_ONCE)) as pool:
             for _ in pool.map(work, jobs):
                 bar.update()

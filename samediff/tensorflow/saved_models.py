@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from samediff.errors import SameDiffError
+from samediff.errors import SameDiffError, suggest
 from samediff.graph.types import HostArray
 from samediff.tensorflow.checkpoints import CheckpointReader
 from samediff.tensorflow.files import TensorFlowModel
@@ -34,7 +34,8 @@ def signature_of(meta: Any, name: str | None, is_needed: bool) -> Keys:
             "The SavedModel has no signature. Save it with signatures=, or with Keras's export."
         )
     if name not in names:
-        raise SameDiffError(f"Choose one of the model's signatures: {names}.")
+        hint = suggest(name, names) if name else ""
+        raise SameDiffError(f"Give one of the model's signatures, {names}, as signature=. {hint}")
     found = meta.signature_def[name]
     for key in (k for k, x in (*found.inputs.items(), *found.outputs.items()) if not x.name):
         raise SameDiffError(
