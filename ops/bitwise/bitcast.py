@@ -27,3 +27,8 @@ class BitCast(Elementwise):
 
     def do_diff(self, gradients: Sequence[SDVariable]) -> Gradients:
         return [None]
+
+
+def reinterpreted(x: SDVariable, dtype: DType) -> SDVariable:
+    """The same bits, as a dtype of the same width."""
+    return x if x.dtype == dtype else BitCast.of(x, dtype=dtype)

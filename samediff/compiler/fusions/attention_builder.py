@@ -150,7 +150,7 @@ def _queries_and_keys(m: Match, grid: _Grid) -> list[SDVariable]:
     if len(summed) != 1 or not all({*want[-2:]} <= {*side[1]} <= {*want} for side, want in pairs):
         raise NoFit(f"the product {op.name!r} does not pair each query with each key")
     leading = concrete((turn or op).outputs[0].shape[:-2])
-    return [grid.operand(side[0], side[1], want, leading) for side, want in pairs]
+    return [grid.operand(*side, want, leading) for side, want in pairs]
 
 
 def _values(m: Match, grid: _Grid) -> tuple[SDVariable, Sequence[int], str]:
@@ -192,11 +192,14 @@ def _after_softmax(m: Match, grid: _Grid) -> tuple[SDVariable | None, Variables]
     return math.prod(factors[1:], start=factors[0]) if factors else None, silent
 
 
+def _regroups_weights(m: Match) -> bool:
+    return any(kind == "regrouped" for kind, *_ in m["weight steps"])
+
+
 def _repeated_mask(step: Match, m: Match) -> SDVariable | None:
     """The scores' only mask, if the step applies it again. That changes just the blind rows."""
     kinds = [kind for kind, *_ in m["score steps"]]
-    is_regrouped = any(kind == "regrouped" for kind, *_ in m["weight steps"])
-    if kinds[-1:] != ["kept"] or {*kinds[:-1]} - {"scaled"} or is_regrouped:
+    if kinds[-1:] != ["kept"] or {*kinds[:-1]} - {"scaled"} or _regroups_weights(m):
         return None
     select, given = m["score steps"][-1][1], step["other"]
     source = given.op.args[0] if given.op and given.op.op_name == "cast" else given
@@ -205,8 +208,7 @@ def _repeated_mask(step: Match, m: Match) -> SDVariable | None:
 
 def _is_for_blind_rows(condition: SDVariable, m: Match) -> bool:
     found, last = next(_SEES_NOTHING.search(condition), None), m["score steps"][-1:]
-    is_regrouped = any(kind == "regrouped" for kind, *_ in m["weight steps"])
-    if found is None or not last or last[0][0] != "added" or is_regrouped:
+    if found is None or not last or last[0][0] != "added" or _regroups_weights(m):
         return False
     peak, mask = found["peak"], found["mask"]
     is_over_keys = peak.keepdims and peak.axes == (mask.ndim - 1,) and peak.initial is None

@@ -12,7 +12,7 @@ from samediff.importing.values import scalar
 from samediff.onnx.registry import Node, converter
 from samediff.onnx.tensors import dtype_of
 from samediff.ops import array, bitwise, math, nn
-from samediff.ops.bitwise.bitcast import BitCast
+from samediff.ops.bitwise.bitcast import reinterpreted
 
 V = SDVariable
 
@@ -115,7 +115,7 @@ def _converted(x: V, dtype: DType, saturate: int) -> V:
 
 @converter("BitCast")
 def bit_cast(node: Node, x: V, *, to: int) -> V:
-    return x if dtype_of(to) == x.dtype else BitCast.of(x, dtype=dtype_of(to))
+    return reinterpreted(x, dtype_of(to))
 
 
 @converter("Elu")

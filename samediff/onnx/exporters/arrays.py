@@ -31,10 +31,10 @@ def sum_to(w: Writer, op: Any, x: V, shape: V) -> Value:
     """An unknown dim may turn out to be 1, so then the run picks the axes."""
     spare = x.ndim - op.outputs[0].ndim
     dims = [1] * spare + [*op.outputs[0].shape]
-    axes = w.integers([axis for axis, dim in enumerate(dims) if dim == 1])
-    if any(
-        not isinstance(n, int) and (n is None or n != m) for n, m in zip(dims, x.shape, strict=True)
-    ):
+    pairs = zip(dims, x.shape, strict=True)
+    if all(isinstance(n, int) or (n is not None and n == m) for n, m in pairs):
+        axes = w.integers([axis for axis, dim in enumerate(dims) if dim == 1])
+    else:
         is_one = array.pad(shape, (spare, 0), constant_values=1) == 1
         axes = w.add("Reshape", w.add("NonZero", is_one), w.integers([-1]))
     return w.add("Reshape", w.add("ReduceSum", x, axes, noop_with_empty_axes=1), shape, allowzero=1)

@@ -10,7 +10,7 @@ from samediff.errors import SameDiffError
 from samediff.graph import DType, SDVariable, Shape, cast, literal
 from samediff.graph.types import FLOAT64, FLOATS, may_equal
 from samediff.ops import array, bitwise, math
-from samediff.ops.bitwise.bitcast import BitCast
+from samediff.ops.bitwise.bitcast import reinterpreted
 from samediff.ops.math.integrals import IncompleteBeta, IncompleteGamma, Zeta
 from samediff.ops.steering import steered_to
 from samediff.tensorflow.registry import TensorFlowNode as Node
@@ -115,11 +115,6 @@ def shift(node: Node, x: V, count: V) -> V:
 @converter("PopulationCount")
 def count_bits(node: Node, x: V) -> V:
     return cast(bitwise.bitwise_count(x), np.dtype("uint8"))
-
-
-def reinterpreted(x: V, dtype: DType) -> V:
-    """The same bits, as a dtype of the same width."""
-    return x if x.dtype == dtype else BitCast.of(x, dtype=dtype)
 
 
 @converter("Bitcast")

@@ -8,19 +8,16 @@ from samediff.ops import array, linalg, math
 from samediff.ops.array.sizes import dims_of
 from samediff.ops.steering import steered_to
 from samediff.tensorflow.converters.diagonals import Band
+from samediff.tensorflow.converters.products import turned
 from samediff.tensorflow.registry import TensorFlowNode as Node
 from samediff.tensorflow.registry import converter
 
 V = SDVariable
 
 
-def _turned(x: V, is_turned: bool = True) -> V:
-    return array.swapaxes(x, -1, -2) if is_turned else x
-
-
 def _from_lower(x: V) -> V:
     """TensorFlow reads one triangle of a symmetric matrix, where we average the two."""
-    return array.where(array.tri(array.size(x, -1), dtype=bool), x, _turned(x))
+    return array.where(array.tri(array.size(x, -1), dtype=bool), x, turned(x))
 
 
 @converter("Cholesky")
@@ -40,7 +37,7 @@ def svd(node: Node, x: V, *, compute_uv: bool = True, full_matrices: bool = Fals
     if not compute_uv:
         return {"s": linalg.svdvals(x)}
     u, s, vt = linalg.svd(x, full_matrices)
-    return {"s": s, "u": u, "v": _turned(vt)}
+    return {"s": s, "u": u, "v": turned(vt)}
 
 
 @converter("Qr")
@@ -69,17 +66,17 @@ def log_determinant(node: Node, x: V) -> dict[str, V]:
 
 @converter("MatrixInverse")
 def inverse(node: Node, x: V, *, adjoint: bool = False) -> V:
-    return linalg.inv(_turned(x, adjoint))
+    return linalg.inv(turned(x, adjoint))
 
 
 @converter("MatrixSolve")
 def solve(node: Node, a: V, b: V, *, adjoint: bool = False) -> V:
-    return linalg.solve(_turned(a, adjoint), b)
+    return linalg.solve(turned(a, adjoint), b)
 
 
 @converter("MatrixTriangularSolve")
 def solve_triangular(node: Node, a: V, b: V, *, lower: bool = True, adjoint: bool = False) -> V:
-    return linalg.solve_triangular(_turned(a, adjoint), b, lower != adjoint)
+    return linalg.solve_triangular(turned(a, adjoint), b, lower != adjoint)
 
 
 @converter("MatrixSolveLs")
@@ -90,8 +87,8 @@ def least_squares(node: Node, a: V, b: V, penalty: V, *, fast: bool = True) -> V
     rows, columns = fixed_dim(a, -2), fixed_dim(a, -1)
     ridge = cast(penalty, a.dtype) * array.eye(min(rows, columns), dtype=a.dtype)
     if rows >= columns:
-        return linalg.solve(_turned(a) @ a + ridge, _turned(a) @ b)
-    return _turned(a) @ linalg.solve(a @ _turned(a) + ridge, b)
+        return linalg.solve(turned(a) @ a + ridge, turned(a) @ b)
+    return turned(a) @ linalg.solve(a @ turned(a) + ridge, b)
 
 
 @converter("TridiagonalSolve")
@@ -108,9 +105,9 @@ def solve_tridiagonal(
 @converter("TridiagonalMatMul")
 def multiply_tridiagonal(node: Node, above: V, main: V, below: V, x: V) -> V:
     batch = [(0, 0)] * (x.ndim - 2)
-    ahead = array.pad(_turned(above)[..., :-1, :] * x[..., 1:, :], [*batch, (0, 1), (0, 0)])
-    behind = array.pad(_turned(below)[..., 1:, :] * x[..., :-1, :], [*batch, (1, 0), (0, 0)])
-    return _turned(main) * x + ahead + behind
+    ahead = array.pad(turned(above)[..., :-1, :] * x[..., 1:, :], [*batch, (0, 1), (0, 0)])
+    behind = array.pad(turned(below)[..., 1:, :] * x[..., :-1, :], [*batch, (1, 0), (0, 0)])
+    return turned(main) * x + ahead + behind
 
 
 @converter("Cross")

@@ -23,13 +23,13 @@ _REDUCTIONS = {
 }  # fmt: skip
 
 
-def _turned(x: V, is_turned: bool) -> V:
+def turned(x: V, is_turned: bool = True) -> V:
     return array.swapaxes(x, -1, -2) if is_turned else x
 
 
 @converter("MatMul")
 def matmul(node: Node, a: V, b: V, *, transpose_a: bool = False, transpose_b: bool = False) -> V:
-    return _turned(a, transpose_a) @ _turned(b, transpose_b)
+    return turned(a, transpose_a) @ turned(b, transpose_b)
 
 
 @converter("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
@@ -37,7 +37,7 @@ def batch_matmul(
     node: Node, a: V, b: V, *, adj_x: bool = False, adj_y: bool = False, Tout: DType | None = None
 ) -> V:
     a, b = (x if Tout is None else cast(x, Tout) for x in (a, b))
-    return _turned(a, adj_x) @ _turned(b, adj_y)
+    return turned(a, adj_x) @ turned(b, adj_y)
 
 
 @converter("Einsum", "XlaEinsum")

@@ -14,8 +14,8 @@ from samediff.graph.types import FLOAT32, FLOAT64, INT32, INT64
 from samediff.ops import array, math
 from samediff.ops.array.sizes import as_size
 from samediff.ops.bitwise import left_shift, right_shift
+from samediff.ops.bitwise.bitcast import reinterpreted
 from samediff.ops.checks import checked
-from samediff.tensorflow.converters.elementwise import reinterpreted
 from samediff.tensorflow.operands import entries, fixed_integer
 from samediff.tensorflow.registry import TensorFlowNode as Node
 from samediff.tensorflow.registry import converter
