@@ -33,7 +33,7 @@ from samediff.errors import SameDiffError
 from samediff.graph import DynamicCustomOp, SDVariable, VariableType, cast, known_value, literal
 from samediff.graph.context import deriving
 from samediff.graph.rewrite import Variables, rewrite
-from samediff.graph.traversal import dependents, leaves, sorted_ops
+from samediff.graph.traversal import fed_values, leaves, sorted_ops
 from samediff.graph.types import INT32, INT64, INTEGERS, HostArray
 from samediff.ops.array.joining import Concatenate
 from samediff.runtime.cache import BoundedCache
@@ -264,7 +264,7 @@ class Phase:
         """What the later phases read, so that they need not compute it again."""
         ops = sorted_ops(self._outputs)
         read = [*(x for op in ops if op.outputs[0] in later for x in op.args), *self._outputs]
-        fed = dependents(ops, (x for x in self._values if x.kind is VariableType.PLACEHOLDER))
+        fed = fed_values(ops, self._values)
         early = [x for x in dict.fromkeys(read) if x in fed and x not in later]
         values = self._whole.walk.follow(early, self._values)
         numbers = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from samediff.graph.variable import SDVariable
+from samediff.graph.variable import SDVariable, VariableType
 
 if TYPE_CHECKING:
     from samediff.graph.op import DynamicCustomOp
@@ -75,6 +75,11 @@ def dependents(ops: Iterable[DynamicCustomOp], sources: Iterable[SDVariable]) ->
         if not reached.isdisjoint(op.args):
             reached.update(op.outputs)
     return reached
+
+
+def fed_values(ops: Iterable[DynamicCustomOp], inputs: Iterable[SDVariable]) -> set[SDVariable]:
+    """The placeholders among `inputs`, and all that the sorted `ops` compute from them."""
+    return dependents(ops, (x for x in inputs if x.kind is VariableType.PLACEHOLDER))
 
 
 def consumers(outputs: Sequence[SDVariable]) -> dict[SDVariable, list[DynamicCustomOp | None]]:

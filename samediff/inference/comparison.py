@@ -13,8 +13,7 @@ from samediff.compiler.phases import OpenProgram
 from samediff.compiler.program import Program, Signature
 from samediff.compiler.recipes import FUSE, Recipe, Stage, precision
 from samediff.errors import SameDiffError
-from samediff.graph import VariableType
-from samediff.graph.traversal import dependents, sorted_ops
+from samediff.graph.traversal import fed_values, sorted_ops
 from samediff.graph.types import FLOATS, HostArray
 from samediff.inference.plan import Plan
 from samediff.inference.weights import Weights
@@ -91,6 +90,6 @@ def compare(
 def _tap_layers(program: Program, job: Job) -> Program:
     """A stage that puts each float value that the feeds change in front of the outputs."""
     ops = sorted_ops(program.outputs)
-    varying = dependents(ops, (x for x in program.leaves() if x.kind is VariableType.PLACEHOLDER))
+    varying = fed_values(ops, program.leaves())
     layers = [y for op in ops if (y := op.outputs[0]) in varying and y.dtype in FLOATS]
     return program.with_outputs([*layers, *program.outputs])

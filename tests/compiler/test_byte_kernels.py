@@ -175,7 +175,9 @@ def test_the_libraries_take_a_small_image(sd, size, window, stride, padding):
     y = sd.cnn.conv(*(sd.nn.dequantize(v, 1.0) for v in operands), stride=stride, padding=padding)
     with compiling_for(flash_target()):
         found, kernels, summary = served(sd, {"x": x}, y)
-    assert not kernels and "int8 matrix units" in summary
+    fits = stride == 2
+    assert not kernels and ("int8 matrix units" in summary) == fits
+    assert ("window is larger than its input or its result" in summary) != fits
     exact = torch.conv2d(torch.tensor(x * 1.0), torch.tensor(kernel * 1.0), None, stride, padding)
     assert_allclose(found[y.name], exact, atol=0.05)
 

@@ -3,9 +3,9 @@
 Products with many rows do not mind, and get the same, so that all sizes share one copy.
 """
 
-from samediff.graph import DynamicCustomOp, VariableType
+from samediff.graph import DynamicCustomOp
 from samediff.graph.rewrite import Variables, transform, with_args
-from samediff.graph.traversal import dependents, leaves, sorted_ops
+from samediff.graph.traversal import fed_values, leaves, sorted_ops
 from samediff.graph.types import FLOATS
 from samediff.ops.array import transpose
 from samediff.ops.linalg.products import MatMul, Subscripts
@@ -24,8 +24,7 @@ class MatMulByOutput(MatMul, _registered=False):
 
 def weights_by_output(outputs: Variables) -> Variables:
     """Transposes each matrix of weights by which something fed is multiplied."""
-    feeds = [x for x in leaves(outputs) if x.kind is VariableType.PLACEHOLDER]
-    fed = dependents(sorted_ops(outputs), feeds)
+    fed = fed_values(sorted_ops(outputs), leaves(outputs))
 
     def turn(old: DynamicCustomOp, args: Variables) -> Variables:
         if type(old) is MatMul and old.args[0] in fed and old.args[1] not in fed:

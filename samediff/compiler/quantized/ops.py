@@ -1,7 +1,6 @@
 """The nodes that compute on stored values. Their scales are float32, and come in blocks."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -126,11 +125,6 @@ class WideConv(Conv, _registered=False):
     promotion = None  # type: ignore[assignment]
 
     def lower(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        window = self.spatial(self._maps_first(kernel.shape))
-        counts = [each.windows for each in self.placements(x.shape, window)]
-        if any(map(operator.gt, window * 2, (*counts, *self.spatial(x.shape)))):
-            # XLA takes a window that is larger than an image for a gradient, which needs floats.
-            return self.correlated(x.astype(FLOAT32), kernel.astype(FLOAT32))
         return self.correlated(x, kernel, preferred_element_type=INT32).astype(FLOAT32)
 
     def calculate_output_data_types(self, input_types: Sequence[DType]) -> list[DType]:

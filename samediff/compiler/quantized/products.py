@@ -8,11 +8,11 @@ from samediff.compiler.kernels.kernel import Refusal
 from samediff.compiler.quantized.forms import Form, forms_of, number_of
 from samediff.compiler.quantized.ops import Expanded, Paired, Rounded, WideConv, WideProduct
 from samediff.compiler.target import Target
-from samediff.graph import DynamicCustomOp, SDVariable, VariableType, cast
+from samediff.graph import DynamicCustomOp, SDVariable, cast
 from samediff.graph.context import deriving
 from samediff.graph.rewrite import Variables, redirected
 from samediff.graph.rules import axis_rule
-from samediff.graph.traversal import dependents, leaves, sorted_ops
+from samediff.graph.traversal import fed_values, leaves, sorted_ops
 from samediff.graph.types import FLOAT8S, FLOAT32, FLOATS, INT32, NIBBLES, concrete, is_concrete
 from samediff.ops.array import reshape
 from samediff.ops.array.conversion import Cast
@@ -31,7 +31,7 @@ _SCALES_IN_16_BITS = 2**-14, 2**7
 def narrow_products(outputs: Variables, job: Job) -> Variables:
     """Gives each product with a stored operand its kernel, and says which."""
     ops = sorted_ops(outputs)
-    fed = dependents(ops, (x for x in leaves(outputs) if x.kind is VariableType.PLACEHOLDER))
+    fed = fed_values(ops, leaves(outputs))
     forms = forms_of(ops, fed) if all(is_concrete(y.shape) for y in outputs) else {}
     redirect: dict[V, V] = {}
     for op in ops:
@@ -97,6 +97,8 @@ def _in_8_bits(op: Product | Conv, forms: list[Form | None], target: Target) -> 
     if isinstance(op, Conv):
         if is_float or op.groups > 1 or y.ndim != 4 or {*op.dilation} != {1}:
             raise Refusal("they take only 2-D convolutions of int8, with no groups or dilation")
+        if _outgrows_its_image(op):
+            raise Refusal("its window is larger than its input or its result")
         return cast(WideConv.of(a.values, b.values, **op.attributes) * scale, y.dtype)
     first, second, out = op.subscripts
     if any(
@@ -129,6 +131,13 @@ def _at_result(op: DynamicCustomOp, place: int, form: Form) -> V:
         raise Refusal("a scale changes along several axes")
     sizes = {labels[axis]: counts[axis] for axis in varied}
     return reshape(form.scale, [sizes.get(label, 1) for label in rule.outputs[0]])
+
+
+def _outgrows_its_image(op: Conv) -> bool:
+    """XLA takes such a convolution for a gradient, which cuDNN has only in floats."""
+    window = op.spatial(concrete(op._maps_first(op.args[1].shape)))
+    images = (op.spatial(concrete(x.shape)) for x in (op.args[0], op.outputs[0]))
+    return any(w > size for image in images for w, size in zip(window, image, strict=True))
 
 
 def _summed_length(op: Product | Conv) -> int:

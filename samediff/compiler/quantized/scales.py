@@ -7,10 +7,10 @@ after:    round(relu(sums * (s m / u) + b m / u + r * (t m / u)))
 """
 
 from samediff.compiler.quantized.ops import Rounded
-from samediff.graph import DynamicCustomOp, SDVariable, VariableType, cast, known_value, literal
+from samediff.graph import DynamicCustomOp, SDVariable, cast, known_value, literal
 from samediff.graph.context import deriving
 from samediff.graph.rewrite import Variables, redirected
-from samediff.graph.traversal import consumers, dependents, leaves, sorted_ops
+from samediff.graph.traversal import consumers, fed_values, leaves, sorted_ops
 from samediff.graph.types import FLOAT32, FLOATS, element_count
 from samediff.ops.nn.activations import relu
 
@@ -24,7 +24,7 @@ def merge_scales(outputs: Variables) -> Variables:
     ops = sorted_ops(outputs)
     if not (roundings := [op for op in ops if isinstance(op, Rounded) and op.dtype == "int8"]):
         return outputs
-    fed = dependents(ops, (x for x in leaves(outputs) if x.kind is VariableType.PLACEHOLDER))
+    fed = fed_values(ops, leaves(outputs))
     readers = consumers(outputs)
 
     def own_step(x: V) -> DynamicCustomOp | None:
