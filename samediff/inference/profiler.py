@@ -3,7 +3,7 @@
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -69,10 +69,19 @@ def traced(run: Callable[[], T]) -> tuple[T, list[tuple[dict[str, Any], str, flo
 def _device_events(data: Any) -> Iterator[tuple[dict[str, Any], str, float]]:
     for plane in data.planes:
         for line in plane.lines:
-            if not on_gpu() or ("GPU" in plane.name and "Stream" in line.name):
-                for event in line.events:
-                    if on_gpu() or not event.name.startswith("end: "):
-                        yield dict(event.stats), event.name, event.duration_ns / 1e6
+            if not on_gpu():
+                works = (each for each in line.events if not each.name.startswith("end: "))
+                yield from ((dict(each.stats), each.name, each.duration_ns / 1e6) for each in works)
+            elif "GPU" in plane.name and "Stream" in line.name:
+                yield from _in_turn(line.events)
+
+
+def _in_turn(kernels: Iterable[Any]) -> Iterator[tuple[dict[str, Any], str, float]]:
+    """Hopper starts a kernel while the one before it still runs. That wait is not its own time."""
+    free_ns = 0.0
+    for kernel in sorted(kernels, key=lambda each: each.start_ns):
+        start_ns, free_ns = max(kernel.start_ns, free_ns), max(kernel.end_ns, free_ns)
+        yield dict(kernel.stats), kernel.name, (free_ns - start_ns) / 1e6
 
 
 def layer_times(run: Callable[[], T], layers: Sequence[Layer]) -> tuple[T, list[tuple[str, float]]]:
