@@ -1,6 +1,7 @@
 """The nodes that compute on stored values. Their scales are float32, and come in blocks."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -118,6 +119,13 @@ class WideProduct(Contract, _registered=False):
         return [self.dtype]
 
 
+def outgrows_its_image(op: Conv, shape: tuple[int, ...], kernel: tuple[int, ...]) -> bool:
+    """XLA takes a window that is larger than an image for a gradient, which needs floats."""
+    window = op.spatial(op._maps_first(kernel))
+    counts = [each.windows for each in op.placements(shape, window)]
+    return any(map(operator.gt, window * 2, (*counts, *op.spatial(shape))))
+
+
 class WideConv(Conv, _registered=False):
     """A convolution of bytes that sums in int32. cuDNN gives the sums as float32."""
 
@@ -125,6 +133,8 @@ class WideConv(Conv, _registered=False):
     promotion = None  # type: ignore[assignment]
 
     def lower(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        if outgrows_its_image(self, x.shape, kernel.shape):
+            return self.correlated(x.astype(FLOAT32), kernel.astype(FLOAT32))
         return self.correlated(x, kernel, preferred_element_type=INT32).astype(FLOAT32)
 
     def calculate_output_data_types(self, input_types: Sequence[DType]) -> list[DType]:

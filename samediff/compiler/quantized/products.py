@@ -6,7 +6,14 @@ from collections.abc import Mapping
 from samediff.compiler.job import Choice, Job
 from samediff.compiler.kernels.kernel import Refusal
 from samediff.compiler.quantized.forms import Form, forms_of, number_of
-from samediff.compiler.quantized.ops import Expanded, Paired, Rounded, WideConv, WideProduct
+from samediff.compiler.quantized.ops import (
+    Expanded,
+    Paired,
+    Rounded,
+    WideConv,
+    WideProduct,
+    outgrows_its_image,
+)
 from samediff.compiler.target import Target
 from samediff.graph import DynamicCustomOp, SDVariable, cast
 from samediff.graph.context import deriving
@@ -45,7 +52,7 @@ def narrow_products(outputs: Variables, job: Job) -> Variables:
             try:
                 found = [forms.get(x) for x in op.args]
                 redirect[op.outputs[0]] = _in_8_bits(op, found, job.target)
-                choice = Choice(_NAME, f"{forms[op.args[0]].values.dtype} matrix units", ())
+                choice = _on_matrix_units(op, forms[op.args[0]])
                 redirect |= _restored(op.args[0], forms)
             except Refusal as refusal:
                 is_held = job.target.is_cuda and op.outputs[0].dtype in FLOATS
@@ -55,6 +62,13 @@ def narrow_products(outputs: Variables, job: Job) -> Variables:
                 choice = Choice(_NAME, f"floats{how}", (f"8-bit matrix units: {refusal}",))
         job.choices.append(choice)
     return redirected(outputs, redirect)
+
+
+def _on_matrix_units(op: Product | Conv, first: Form) -> Choice:
+    if isinstance(op, Conv) and outgrows_its_image(op, *(concrete(x.shape) for x in op.args)):
+        reason = "cuDNN in int8: its window is larger than its input or its result"
+        return Choice(_NAME, "our kernel for bytes if that takes it, else floats", (reason,))
+    return Choice(_NAME, f"{first.values.dtype} matrix units", ())
 
 
 def _restored(x: V, forms: Mapping[V, Form]) -> dict[V, V]:
@@ -97,8 +111,6 @@ def _in_8_bits(op: Product | Conv, forms: list[Form | None], target: Target) -> 
     if isinstance(op, Conv):
         if is_float or op.groups > 1 or y.ndim != 4 or {*op.dilation} != {1}:
             raise Refusal("they take only 2-D convolutions of int8, with no groups or dilation")
-        if _outgrows_its_image(op):
-            raise Refusal("its window is larger than its input or its result")
         return cast(WideConv.of(a.values, b.values, **op.attributes) * scale, y.dtype)
     first, second, out = op.subscripts
     if any(
@@ -131,13 +143,6 @@ def _at_result(op: DynamicCustomOp, place: int, form: Form) -> V:
         raise Refusal("a scale changes along several axes")
     sizes = {labels[axis]: counts[axis] for axis in varied}
     return reshape(form.scale, [sizes.get(label, 1) for label in rule.outputs[0]])
-
-
-def _outgrows_its_image(op: Conv) -> bool:
-    """XLA takes such a convolution for a gradient, which cuDNN has only in floats."""
-    window = op.spatial(concrete(op._maps_first(op.args[1].shape)))
-    images = (op.spatial(concrete(x.shape)) for x in (op.args[0], op.outputs[0]))
-    return any(w > size for image in images for w, size in zip(window, image, strict=True))
 
 
 def _summed_length(op: Product | Conv) -> int:
