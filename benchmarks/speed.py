@@ -182,9 +182,8 @@ def main() -> int:
     )
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-    names = [
-        name for each in options.workloads or [*GROUPS][:-1] for name in GROUPS.get(each, [each])
-    ]
+    asked = options.workloads or [*GROUPS][:-1]
+    names = dict.fromkeys(name for each in asked for name in GROUPS.get(each, [each]))
     if unknown := set(names) - set(WORKLOADS):
         parser.error(f"no workload {unknown.pop()!r}; choose from {', '.join(WORKLOADS)}")
     device, on_gpu, rate = spawn(worker.matrix_rate).recv()
