@@ -65,8 +65,10 @@ class Update:
         self._compute = jax.jit(compute) if target.is_cpu else None
         self._inputs, self.result = inputs, (self._compute or compute)(*inputs)
 
-    def applied(self, condition: jax.Array, old: Any, finish: Callable[[Any, Any], Any]) -> Any:
-        """`finish(result, old)` if `condition` holds, and else `old`.
+    def applied(
+        self, condition: jax.Array, old: tuple[Any, Any], finish: Callable[[Any, Any], Any]
+    ) -> Any:
+        """`finish(result, old)` if `condition` holds, and else `old`: the weights and the state.
 
         A GPU would ask the host about a branch; a CPU would copy the moments for a select.
         """
@@ -75,11 +77,14 @@ class Update:
             return select(jax.lax.optimization_barrier(condition), finish(self.result, old), old)
         counts = primitives(compute.trace(*self._inputs).jaxpr.jaxpr)
         is_kept = any(counts[name] for name in _COSTLY)
-        return jax.lax.cond(
-            condition,
-            lambda: finish(self.result if is_kept else compute(*self._inputs), old),
-            lambda: old,
-        )
+
+        def stored(part: int) -> tuple[jax.Array, Any]:
+            new = self.result if is_kept else compute(*self._inputs)
+            return jnp.bool_(True), finish(new[part], old[part])
+
+        # The weights read the old moments, which a later branch can then overwrite with no copy.
+        done, weights = jax.lax.cond(condition, lambda: stored(0), lambda: (False, old[0]))
+        return weights, jax.lax.cond(done, lambda: stored(1)[1], lambda: old[1])
 
 
 def _ruins(new: Any, old: Any) -> list[jax.Array]:
